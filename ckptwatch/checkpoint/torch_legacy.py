@@ -1,0 +1,47 @@
+"""The format of torch before 1.6: five pickles, then the storages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptwatch.checkpoint import unpickle
+from ckptwatch.checkpoint.base import Contents
+from ckptwatch.checkpoint.file import File
+from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage, simplify
+from ckptwatch.checkpoint.storage import Storage
+from ckptwatch.dtypes import BY_STORAGE, DTYPES
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+def recognises(head: bytes) -> bool:
+    return _MAGIC.to_bytes(10, "little") in head[:24] or str(_MAGIC).encode() in head[:32]
+
+
+def read(file: File) -> Contents:
+    stream = file.stream()
+    storages: dict[str, TypedStorage] = {}
+
+    def persistent(identifier: Any) -> Any:
+        if identifier[0] == "module":  # A class, along with its source text.
+            return identifier[1]
+        _, cls, key, _, count, view = identifier
+        if not isinstance(key, str) or type(count) is not int or count < 0:
+            raise ValueError("a storage has an invalid key or size")
+        dtype = BY_STORAGE.get(cls.name, DTYPES["uint8"])
+        # Where the storage starts is known only once all pickles are read.
+        whole = storages.setdefault(key, TypedStorage(Storage(file, -1, count * dtype.itemsize), dtype))
+        return TypedStorage(whole.storage, dtype, offset=abs(int(view[1])) if view else 0)
+
+    *_, root, keys = (
+        unpickle.load(stream, file.size - stream.tell(), BUILDERS, persistent) for _ in range(5)
+    )
+    if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(storages):
+        raise file.corrupt("its list of storages does not match its tensors")
+    position = stream.tell()
+    for key in keys:
+        storages[key].storage.start = position + 8  # After the count of its elements.
+        position += 8 + storages[key].storage.size
+    if position > file.size:
+        raise file.truncated(position)
+    return Contents("torch-legacy", simplify(root), [file])
