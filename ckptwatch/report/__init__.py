@@ -1,0 +1,1 @@
+"""One renderer per output. Nothing here decides anything."""

@@ -1,0 +1,1 @@
+"""Chunks in, mergeable statistics out. Importing `engine` or `tally` loads Numba; `pool` does not."""

@@ -1,0 +1,163 @@
+"""Plain, frozen records of one save. They are all that the rules and the history ever see."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from ckptwatch.names import leaf_of
+from ckptwatch.stats import TensorStats
+
+_BUFFER_WORDS = ("running_", "num_batches", "mask", "inv_freq", "_cached", "min_val", "max_val", "position_ids")
+_BUFFER_NAMES = ("weight_u", "_u", "_v", "zero_point", "pe")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """How a tensor is trained. Known only where the live model was at hand."""
+
+    requires_grad: bool
+    group: str | None = None
+    """A key of `Snapshot.groups`, or None if no optimizer holds the tensor."""
+    has_grad: bool | None = None
+    """Whether it had a gradient at any of the sampled steps since the last save."""
+    was_trainable: bool | None = None
+    """Whether `requires_grad` was set at those steps. None if that varied, or if there were none."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """One parameter group of an optimizer."""
+
+    optimizer: str | None = None
+    """The class's name."""
+    lr: float | None = None
+    lr_sum: float | None = None
+    """Summed over all optimizer steps of the run."""
+    lr_peak: float | None = None
+    steps: int | None = None
+    """How many steps went into `lr_sum`."""
+    eps: float | None = None
+    beta2: float | None = None
+    """The decay of the second moment."""
+    weight_decay: float | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """What an optimizer holds for one parameter."""
+
+    group: str | None
+    step: float | None
+    slots: dict[str, TensorStats]
+    """`exp_avg`, `momentum_buffer` and the like; scalars only."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float | None
+    """None stands for NaN and Inf."""
+    mode: str | None = None
+    """`min` or `max`, for a metric that a callback monitors."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The training loss over the last few batches before the save."""
+
+    value: float | None
+    """The median; None if most values were not finite."""
+    spread: float | None = None
+    """Its noise from batch to batch, as a standard deviation."""
+    initial: float | None = None
+    """The loss on the run's first batches."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One output of one module, on the probe input."""
+
+    stats: TensorStats
+
+
+@dataclass(frozen=True)
+class Capture:
+    """The activations of one save."""
+
+    layers: dict[str, Activation] = field(default_factory=dict)
+    """In execution order."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    norm: float
+    """The largest singular value."""
+    stable_rank: float
+
+
+@dataclass(frozen=True)
+class Damage:
+    message: str
+    tensors: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    step: int | None = None
+    epoch: int | None = None
+    tensors: dict[str, TensorStats] = field(default_factory=dict)
+    """The saved weights and buffers, under their `state_dict` names."""
+    changes: dict[str, float] = field(default_factory=dict)
+    """Each tensor's estimated distance ‖now − baseline‖, where the two compare."""
+    baseline: str | None = None
+    """The id of the save that `changes` refer to."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """For a tensor that is another name of an earlier one, that one's name."""
+    other_weights: dict[str, TensorStats] = field(default_factory=dict)
+    """Further weights in the file, as `key.name`; scalars only."""
+    averaged: bool = False
+    """The tensors are a moving average, not what the optimizer works on."""
+    parameters: dict[str, Parameter] | None = None
+    groups: dict[str, Group] = field(default_factory=dict)
+    """By `<optimizer>/<group>`."""
+    optimizer_state: dict[str, OptimizerState] | None = None
+    """By the parameter's name where that is known. None if the save holds no optimizer."""
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    loss: Loss | None = None
+    progress: float | None = None
+    """The share of the planned run that is done."""
+    capture: Capture | None = None
+    spectra: dict[str, Spectrum] = field(default_factory=dict)
+    damage: list[Damage] = field(default_factory=list)
+    """Why the file is unreadable or absent."""
+    resume_mismatch: list[str] | None = None
+    """On the first save after a resume: the tensors that differed from the resumed file when training began."""
+    stale_last: dict[str, int] = field(default_factory=dict)
+    """The path and the step of each `last.ckpt` that the run has left behind."""
+    drifted: list[str] | None = None
+    """Parameters whose replicas differ between ranks."""
+    not_checked: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def scanned(self) -> bool:
+        return any(stats.scanned for stats in self.tensors.values())
+
+    @functools.cached_property
+    def weights(self) -> dict[str, TensorStats]:
+        """The scanned floating-point parameters, tied ones once. In a bare file, buffers are told by name."""
+        return {
+            name: stats
+            for name, stats in self.tensors.items()
+            if stats.scanned and stats.numel and stats.is_float and name not in self.ties
+            if not self.is_buffer(name)
+        }
+
+    def is_buffer(self, name: str) -> bool:
+        if self.parameters:
+            return name not in self.parameters
+        leaf = leaf_of(name)
+        return leaf in _BUFFER_NAMES or any(word in leaf for word in _BUFFER_WORDS)
+
+    def without_arrays(self) -> Snapshot:
+        """The same without fingerprints and histograms."""
+        return replace(self, tensors={name: stats.without_arrays() for name, stats in self.tensors.items()})

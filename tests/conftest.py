@@ -1,0 +1,35 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda word: pytest.fail(f"{word} is not strict JSON"))
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command line in this process. A bug raises instead of becoming a message."""
+    from ckptwatch.cli import main
+
+    monkeypatch.setenv("CKPTWATCH_DEBUG", "1")
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
