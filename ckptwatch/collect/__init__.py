@@ -1,0 +1,1 @@
+"""Weights and activations as `.npy` files, and checkpoints as safetensors."""
