@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import posixpath
-import uuid
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -13,6 +14,9 @@ from typing import Any, BinaryIO
 from ckptwatch.errors import MissingExtraError, UsageError
 
 PathLike = str | os.PathLike[str]
+
+_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://", "oss://")
+"""These have no folders, and an upload appears at once when it is committed."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,9 @@ def children(folder: str) -> dict[str, Entry]:
     try:
         if is_url(folder):
             with _remote(folder) as fs:
-                infos = fs.ls(folder, detail=True)
-            found = {name(info["name"].rstrip("/")): info for info in infos}
+                infos, itself = fs.ls(folder, detail=True), fs._strip_protocol(folder).rstrip("/")
+            # A store lists a file, or the marker of a folder, as its own content.
+            found = {name(key): info for info in infos if (key := info["name"].rstrip("/")) != itself}
             return {key: _remote_entry(join(folder, key), found[key]) for key in sorted(found)}
         return {key: entry for key in sorted(os.listdir(folder)) if (entry := stat(join(folder, key)))}
     except (FileNotFoundError, NotADirectoryError):
@@ -100,11 +105,8 @@ def files_under(folder: str) -> Iterator[Entry]:
 
 
 def read_bytes(path: str) -> bytes:
-    if is_url(path):
-        with _remote(path) as fs:
-            return bytes(fs.cat_file(path))
-    with open(path, "rb") as file:
-        return file.read()
+    with _opened(path, "rb") as file:
+        return bytes(file.read())
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -115,80 +117,133 @@ def write_bytes(path: str, data: bytes) -> None:
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """A file that appears under `path` only once it is whole."""
-    if is_url(path):
-        with _remote(path) as fs:
-            fs.makedirs(parent(path), exist_ok=True)
-            upload = fs.open(path, "wb", autocommit=False)
-            try:
-                with upload:
-                    yield upload
-                upload.commit()
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    upload.discard()
-                raise
+    if path.startswith(_OBJECT_STORES):
+        with _uploading(path) as upload:
+            yield upload
         return
-    os.makedirs(parent(path), exist_ok=True)
+    _make_parent(path)
     partial = join(parent(path), partial_name())
     try:
-        with open(partial, "xb") as file:
+        with _opened(partial, "wb") as file:
             yield file
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+        move(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(partial)
+        raise
 
 
 def partial_name() -> str:
-    return f".ckptwatch-{uuid.uuid4().hex[:12]}.partial"
+    return f".ckptwatch-{os.urandom(6).hex()}.partial"
 
 
 def remove(path: str) -> None:
     """Remove a file or a whole folder, if it is there."""
-    with contextlib.suppress(FileNotFoundError), _remote(path) as fs:
-        if os.path.islink(path) or os.path.isfile(path):
-            os.unlink(path)
+    with contextlib.suppress(FileNotFoundError):
+        if is_url(path):
+            _remove_remote(path)
+        elif os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
         else:
-            fs.rm(path, recursive=True)
+            os.unlink(path)
 
 
 def move(source: str, target: str) -> None:
-    if is_url(source):
-        with _remote(source) as fs:
-            fs.mv(source, target, recursive=fs.isdir(source))
-    else:
+    if not is_url(source) and not is_url(target):
         os.replace(source, target)
+    else:
+        duplicate(source, target, link=False)
+        remove(source)
 
 
 def duplicate(source: str, target: str, *, link: bool) -> None:
-    """Make `target` a copy of a file or folder, all or nothing. With `link`, a hard link where that works."""
-    if is_url(source) and is_url(target) and filesystem(source) is filesystem(target):
-        with _remote(source) as fs:
-            fs.copy(source, target, recursive=fs.isdir(source))
-        return
-    if is_url(source) or is_url(target):
-        write_bytes(target, read_bytes(source))
-        return
-    import shutil
+    """Make `target` a copy of a file or folder. With `link`, a hard link where that works.
 
-    def one(old: str, new: str) -> None:
-        if link:
-            with contextlib.suppress(OSError):
-                os.link(os.path.realpath(old), new)
-                return
-        shutil.copyfile(old, new)
-
-    os.makedirs(parent(target), exist_ok=True)
+    A local copy appears whole or not at all. On a store, that holds for each file.
+    """
+    if is_url(target):
+        _copy(source, target, link)
+        return
     partial = join(parent(target), f".{name(target)}.partial")
     remove(partial)
     try:
-        if os.path.isdir(source):
-            shutil.copytree(source, partial, copy_function=one)
-        else:
-            one(source, partial)
+        _copy(source, partial, link)
         os.replace(partial, target)
     finally:
         remove(partial)
+
+
+def _copy(source: str, target: str, link: bool) -> None:
+    """File by file: fsspec's recursive calls read brackets and stars in a name as a pattern."""
+    entry = stat(source)
+    if entry is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
+    _make_parent(join(target, "file") if entry.is_dir else target)
+    if entry.is_dir:
+        for key, child in children(source).items():
+            _copy(child.path, join(target, key), link)
+    elif not is_url(source) and not is_url(target):
+        if link:
+            with contextlib.suppress(OSError):
+                return os.link(os.path.realpath(source), target)
+        shutil.copyfile(source, target)
+    elif is_url(source) and is_url(target) and filesystem(source) is filesystem(target):
+        with _remote(source) as fs:
+            try:
+                fs.cp_file(source, target)
+            except NotImplementedError:  # Older file systems have only this, which they take literally.
+                fs.copy(source, target)
+    else:
+        with _opened(source, "rb") as old, writing(target) as new:
+            shutil.copyfileobj(old, new, 1 << 23)
+
+
+def _remove_remote(path: str) -> None:
+    entry = stat(path)
+    if entry is None:
+        return
+    for child in children(path).values() if entry.is_dir else ():
+        _remove_remote(child.path)
+    with _remote(path) as fs:
+        if not entry.is_dir:
+            try:
+                fs.rm_file(path)
+            except NotImplementedError:
+                fs.rm(path)
+        elif not path.startswith(_OBJECT_STORES) and fs.exists(path):
+            fs.rmdir(path)
+
+
+def _make_parent(path: str) -> None:
+    if not is_url(path):
+        os.makedirs(parent(path), exist_ok=True)
+    elif not path.startswith(_OBJECT_STORES):
+        with _remote(path) as fs:
+            fs.makedirs(parent(path), exist_ok=True)
+
+
+@contextlib.contextmanager
+def _opened(path: str, mode: str) -> Iterator[Any]:
+    if is_url(path):
+        with _remote(path) as fs, fs.open(path, mode) as file:
+            yield file
+    else:
+        with open(path, mode) as file:
+            yield file
+
+
+@contextlib.contextmanager
+def _uploading(path: str) -> Iterator[BinaryIO]:
+    with _remote(path) as fs:
+        upload = fs.open(path, "wb", autocommit=False)
+        try:
+            with upload:
+                yield upload
+            upload.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                upload.discard()
+            raise
 
 
 @contextlib.contextmanager
@@ -209,5 +264,5 @@ def _remote_entry(path: str, info: dict[str, Any]) -> Entry:
     stamp = info.get("LastModified") or info.get("mtime") or info.get("created") or 0
     seconds = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp
     modified = float(seconds) if isinstance(seconds, int | float) else 0.0
-    tag = info.get("ETag") or info.get("etag") or stamp
+    tag = info.get("ETag") or info.get("etag") or seconds
     return Entry(path, info["type"] == "directory", size, f"{size}-{tag}", modified)
