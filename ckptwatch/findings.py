@@ -29,6 +29,12 @@ class Finding(Record):
     first_step: int | None = None
     """Where the unbroken series of saves with this finding began."""
 
+    def continues(self, earlier: Finding) -> bool:
+        """Whether this is `earlier` again: the same rule and cause, on some of the same tensors."""
+        if (self.rule, self.advice) != (earlier.rule, earlier.advice):
+            return False
+        return not (self.tensors and earlier.tensors) or not set(self.tensors).isdisjoint(earlier.tensors)
+
 
 def verdict_of(findings: Iterable[Finding], scanned: bool = True) -> Verdict:
     severities = {finding.severity for finding in findings}

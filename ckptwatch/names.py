@@ -20,6 +20,13 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def plain_name(name: str) -> str:
+    """What a tensor was called before its model was compiled, wrapped, pruned or parametrized."""
+    if name.endswith(".original"):
+        name = re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name)
+    return unwrapped(name).removesuffix("_orig")
+
+
 def module_of(name: str) -> str:
     return name.rpartition(".")[0]
 

@@ -5,10 +5,19 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field, replace
 
-from ckptwatch.names import leaf_of
+from ckptwatch.names import leaf_of, plain_name
 from ckptwatch.stats import TensorStats
 
-_BUFFER_WORDS = ("running_", "num_batches", "mask", "inv_freq", "_cached", "min_val", "max_val", "position_ids")
+_BUFFER_WORDS = (
+    "running_",
+    "num_batches",
+    "mask",
+    "inv_freq",
+    "_cached",
+    "min_val",
+    "max_val",
+    "position_ids",
+)
 _BUFFER_NAMES = ("weight_u", "_u", "_v", "zero_point", "pe")
 
 
@@ -23,6 +32,10 @@ class Parameter:
     """Whether it had a gradient at any of the sampled steps since the last save."""
     was_trainable: bool | None = None
     """Whether `requires_grad` was set at those steps. None if that varied, or if there were none."""
+    dtype: str | None = None
+    """In the live model, which a save may have cast."""
+    pruned: bool = False
+    """`torch.nn.utils.prune` manages it."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,15 @@ class Damage:
     tensors: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class StaleFile:
+    """A `last.ckpt` that the run has left behind."""
+
+    name: str
+    step: int
+    reached: int
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     step: int | None = None
@@ -118,6 +140,8 @@ class Snapshot:
     averaged: bool = False
     """The tensors are a moving average, not what the optimizer works on."""
     parameters: dict[str, Parameter] | None = None
+    buffers: frozenset[str] = frozenset()
+    """The tensors that are known to be buffers."""
     groups: dict[str, Group] = field(default_factory=dict)
     """By `<optimizer>/<group>`."""
     optimizer_state: dict[str, OptimizerState] | None = None
@@ -132,8 +156,7 @@ class Snapshot:
     """Why the file is unreadable or absent."""
     resume_mismatch: list[str] | None = None
     """On the first save after a resume: the tensors that differed from the resumed file when training began."""
-    stale_last: dict[str, int] = field(default_factory=dict)
-    """The path and the step of each `last.ckpt` that the run has left behind."""
+    stale_last: list[StaleFile] = field(default_factory=list)
     drifted: list[str] | None = None
     """Parameters whose replicas differ between ranks."""
     not_checked: list[str] = field(default_factory=list)
@@ -153,10 +176,28 @@ class Snapshot:
         }
 
     def is_buffer(self, name: str) -> bool:
-        if self.parameters:
-            return name not in self.parameters
+        if name in self.buffers or name in (self.parameters or ()):
+            return name in self.buffers
         leaf = leaf_of(name)
         return leaf in _BUFFER_NAMES or any(word in leaf for word in _BUFFER_WORDS)
+
+    def counterpart(self, name: str) -> str | None:
+        """What this save calls the tensor that another save calls `name`."""
+        return name if name in self.tensors else self._by_plain_name.get(plain_name(name))
+
+    @functools.cached_property
+    def _by_plain_name(self) -> dict[str, str]:
+        return {plain_name(name): name for name in self.tensors}
+
+    def against(self, baseline: Snapshot | None, baseline_id: str | None) -> Snapshot:
+        """The same, with its changes measured from `baseline`."""
+        changes = {}
+        for name, stats in self.tensors.items() if baseline else ():
+            if baseline and (old := baseline.counterpart(name)):
+                distance = stats.distance(baseline.tensors[old])
+                if distance is not None:
+                    changes[name] = distance
+        return replace(self, changes=changes, baseline=baseline_id)
 
     def without_arrays(self) -> Snapshot:
         """The same without fingerprints and histograms."""

@@ -60,6 +60,11 @@ class TensorStats(Record):
         return dtype_named(self.dtype).kind in ("float", "complex")
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether it extends along two axes or more, as a linear layer's or a convolution's weight does."""
+        return len(self.shape) > 1 and self.numel > max(self.shape)
+
+    @property
     def rms(self) -> float:
         return math.hypot(self.mean or 0.0, self.std or 0.0)
 

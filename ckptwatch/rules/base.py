@@ -1,0 +1,92 @@
+"""What a rule is, what it sees, and what it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from ckptwatch.findings import Severity
+from ckptwatch.rules.past import Interval, Past
+from ckptwatch.snapshot import Snapshot
+from ckptwatch.stats import TensorStats
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One thing that a rule saw. The pieces that share their advice become one finding."""
+
+    message: str
+    """A sentence with the numbers."""
+    tensors: str | Sequence[str] = ()
+    score: float = 0.0
+    """The piece with the highest score leads the finding."""
+    advice: str | None = None
+    """In place of the rule's own, where the cause is known."""
+    at_most: Severity = "error"
+    """For weak evidence: a cap on the rule's severity."""
+
+
+@dataclass
+class View:
+    """A save, its past, and what earlier rules have found in it."""
+
+    snapshot: Snapshot
+    past: Past = field(default_factory=Past)
+    found: dict[str, list[str]] = field(default_factory=dict)
+    """The tensors of each earlier rule that gave a warning or an error."""
+    not_checked: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def interval(self) -> Interval | None:
+        """From the baseline, the last save without errors, to this one."""
+        return Interval(self.past.baseline, self.snapshot) if self.past.baseline else None
+
+    @functools.cached_property
+    def pairs(self) -> list[tuple[str, TensorStats, TensorStats]]:
+        """Each finite weight's name, its statistics at the baseline, and its statistics now."""
+        return [
+            (name, old, new)
+            for name, new in self.snapshot.weights.items()
+            if self.interval and not new.non_finite and (old := self.interval.before(name))
+        ]
+
+    def slots(self) -> Iterator[tuple[str, str, TensorStats]]:
+        """Each optimizer tensor, after its parameter's name and its own."""
+        for name, state in (self.snapshot.optimizer_state or {}).items():
+            yield from ((name, slot, stats) for slot, stats in state.slots.items())
+
+    def skip(self, what: str) -> None:
+        """Record that something could not be checked."""
+        if what not in self.not_checked:
+            self.not_checked.append(what)
+
+
+@dataclass
+class Rule:
+    """A dataclass whose fields are its options in the policy, and whose docstring is its documentation."""
+
+    name: ClassVar[str]
+    advice: ClassVar[str] = ""
+    """The likely cause, and what to do."""
+    yields_to: ClassVar[tuple[str, ...]] = ()
+    """Earlier rules whose finding explains whatever this one would see."""
+    shares_tensors: ClassVar[bool] = False
+    """Whether it may name a tensor that an earlier finding names."""
+
+    severity: str = "warning"
+
+    def check(self, view: View) -> Iterable[Evidence]:
+        """Look at every tensor; the policy's overrides by layer are applied afterwards."""
+        raise NotImplementedError
+
+
+def option(default: Any, meaning: str) -> Any:
+    """A rule's option, with the text that `ckptwatch rules` shows."""
+    return field(default=default, metadata={"meaning": meaning})
+
+
+def share(fraction: float) -> str:
+    """A relative change in words."""
+    return f"{fraction:.3g}×" if fraction >= 9.995 else f"{fraction * 100:.3g}%"

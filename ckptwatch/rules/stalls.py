@@ -1,0 +1,172 @@
+"""Why a trainable tensor did not move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptwatch.dtypes import dtype_named
+from ckptwatch.names import counted
+from ckptwatch.rules.base import Evidence, View
+from ckptwatch.rules.past import Interval
+from ckptwatch.rules.scale import is_pruned
+from ckptwatch.snapshot import Group, Parameter
+from ckptwatch.stats import TensorStats
+
+_NOT_IN_OPTIMIZER = (
+    "Add these parameters to the optimizer, and build it after any layer is replaced. "
+    "If they are meant to stay fixed, set requires_grad=False."
+)
+_NO_GRADIENT = (
+    "Look for a detach(), a no_grad() or a branch that skips these layers. "
+    "If they are unused on purpose, set requires_grad=False."
+)
+_ZERO_GRADIENT = (
+    "Look for dead or saturated units next to these layers, or for a hook that clears their gradients."
+)
+_DEAD_RATE = "Check the scheduler: its length, and whether it steps per batch or per epoch."
+_ROUNDED = "Keep float32 master weights (a '-mixed' precision, not '-true'), or raise the learning rate."
+_SKIPPED = (
+    "Check that the optimizer steps. With float16, the gradient scaler skips steps whose gradients overflow."
+)
+_UNDER_EPSILON = (
+    "The updates vanish. Lower the optimizer's eps, or find what scales the loss or these gradients down."
+)
+
+Cause = tuple[str, str | None]
+"""The end of a sentence, and the advice."""
+
+
+def diagnose(view: View, dead_lr: float, until: float) -> Iterator[Evidence]:
+    """For a save whose parameters are known, and which has a baseline."""
+    interval, parameters = view.interval, view.snapshot.parameters or {}
+    assert interval is not None
+    is_late = (interval.start.progress or 0.0) >= until
+    dead = {key for key in interval.groups if _is_dead(view, key, dead_lr)}
+    trained = [
+        (name, old, new, parameter)
+        for name, old, new in view.pairs
+        if (parameter := parameters.get(name)) and parameter.requires_grad and parameter.was_trainable
+        if not is_pruned(view, name)
+    ]
+    stalled: dict[str | None, list[Evidence]] = {}
+    matters: set[str | None] = set()
+    for name, old, new, parameter in trained:
+        group, lr_sum, steps = interval.group(name) or (None, 0.0, interval.steps or 0)
+        if group and (not steps or (parameter.group in dead and is_late) or _is_parked(group, view)):
+            continue
+        if group and parameter.group in dead:
+            rate = f"has a learning rate of {lr_sum / steps:.2g}, after a peak of {group.lr_peak:.2g}"
+            cause: Cause | None = rate, _DEAD_RATE
+        elif _is_unchanged(interval, name, old, new):
+            cause = _why_unchanged(interval, name, parameter, is_late)
+        else:
+            cause = _why_creeping(interval, name, old, new)
+        if cause:
+            message = f"{name} has not learned in the {counted(steps, 'step')} since step "
+            message += f"{interval.start.step or 0:,}: it {cause[0]}."
+            stalled.setdefault(cause[1], []).append(Evidence(message, name, new.is_matrix, cause[1]))
+            if _matters(view, name, parameter, cause[1]):
+                matters.add(cause[1])
+    for advice in matters:
+        yield from stalled[advice]
+
+
+def _is_parked(group: Group, view: View) -> bool:
+    """A learning rate of zero from the start, beside groups that learn, is a way to freeze layers."""
+    return not group.lr_peak and any(other.lr_peak for other in view.snapshot.groups.values())
+
+
+def _is_dead(view: View, key: str, dead_lr: float) -> bool:
+    """Whether the group's rate has been negligible for longer than the trough of a cyclic schedule."""
+    assert view.interval is not None
+    group, length = view.snapshot.groups[key], 0
+    for interval in (view.interval, *reversed(view.past.intervals)):
+        _, lr_sum, steps = interval.groups.get(key, (None, math.inf, 0))
+        if lr_sum > dead_lr * (group.lr_peak or 0.0) * steps:
+            return length > 0.05 * (group.steps or 0)
+        length += steps
+    return length > 0
+
+
+def _is_unchanged(interval: Interval, name: str, old: TensorStats, new: TensorStats) -> bool:
+    if not interval.end.averaged:
+        return old.digest == new.digest
+    # An average may rest while training goes on, so only the live weights count.
+    live = [save.other_weights.get(f"current_model_state.{name}") for save in (interval.start, interval.end)]
+    return bool(live[0] and live[1] and live[0].digest == live[1].digest)
+
+
+def _why_unchanged(interval: Interval, name: str, parameter: Parameter, is_late: bool) -> Cause | None:
+    new, found = interval.end.tensors[name], interval.group(name)
+    if parameter.has_grad is False:
+        return "gets no gradient", _NO_GRADIENT
+    if parameter.group is None:
+        return "is in no optimizer", _NOT_IN_OPTIMIZER
+    if found is None:
+        return None
+    group, lr_sum, steps = found
+    states = [(save.optimizer_state or {}).get(name) for save in (interval.start, interval.end)]
+    if states[0] and states[1] and states[1].step is not None and states[0].step == states[1].step:
+        return "has a gradient, but the optimizer has skipped every step", _SKIPPED
+    if cause := _why_no_update(interval, name):
+        return cause
+    rate, spacing = lr_sum / steps, new.rms * 2.0 ** -dtype_named(new.dtype).mantissa
+    is_narrow = dtype_named(new.dtype).bits <= 16
+    if parameter.dtype != new.dtype and not new.is_matrix:
+        return None  # The save is a rounded copy; the live weights may well be moving.
+    if rate < spacing * (1 if is_narrow else 4):
+        is_passing = is_late or rate < 0.01 * (group.lr_peak or 0.0) or (group.lr or 0.0) > 1.2 * rate
+        if is_passing or not (is_narrow or new.is_matrix):
+            return None
+        return f"is {new.dtype}, in which updates of about {rate:.2g} are rounded away", _ROUNDED
+    if is_narrow and parameter.dtype == new.dtype:
+        return f"is {new.dtype}, in which its updates are rounded away", _ROUNDED
+    return ("has a gradient and a learning rate, yet is exactly as it was", None) if new.is_matrix else None
+
+
+def _why_creeping(interval: Interval, name: str, old: TensorStats, new: TensorStats) -> Cause | None:
+    """For a matrix that changed, but by weight decay alone or by next to nothing."""
+    found, distance = interval.group(name), interval.end.changes.get(name)
+    if not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
+        return None
+    if found[0].weight_decay and _has_only_shrunk(old, new, distance):
+        return _why_no_update(interval, name) or ("is moved by weight decay alone", _ZERO_GRADIENT)
+    return _why_no_update(interval, name) if distance / math.sqrt(new.numel) < 0.01 * found[1] else None
+
+
+def _why_no_update(interval: Interval, name: str) -> Cause | None:
+    state, found = (interval.end.optimizer_state or {}).get(name), interval.group(name)
+    if state is None or found is None:
+        return None
+    first = state.slots.get("exp_avg") or state.slots.get("momentum_buffer")
+    second, eps = state.slots.get("exp_avg_sq"), found[0].eps
+    if second is None or second.mean is None or not state.step:
+        return ("has a gradient of zero", _ZERO_GRADIENT) if first and first.abs_max < 1e-20 else None
+    gradient = math.sqrt(max(second.mean, 0.0) / (1 - (found[0].beta2 or 0.0) ** state.step))
+    if first and first.rms <= 1e-4 * gradient:
+        return "has a gradient of zero", _ZERO_GRADIENT
+    if eps and gradient < 0.1 * eps:
+        size = gradient or (first.rms if first else 0.0)
+        return f"has gradients of about {size:.2g}, far under the optimizer's ε of {eps:.2g}", _UNDER_EPSILON
+    return None
+
+
+def _has_only_shrunk(old: TensorStats, new: TensorStats, distance: float) -> bool:
+    if old.sketch is None or new.sketch is None or not 0 < new.norm < old.norm:
+        return False
+    shrunk = np.multiply(old.sketch, old.sketch_unit * new.norm / old.norm, dtype=np.float64)
+    rest = np.linalg.norm(np.multiply(new.sketch, new.sketch_unit, dtype=np.float64) - shrunk)
+    return bool(rest < 0.02 * distance)
+
+
+def _matters(view: View, name: str, parameter: Parameter, advice: str | None) -> bool:
+    """Unused biases, tokens and poolers are common, and a bias ahead of BatchNorm has no gradient."""
+    stats = view.snapshot.tensors[name]
+    has_moved = any(save.changes.get(name) for save in view.past.saves)
+    if advice in (_NO_GRADIENT, _NOT_IN_OPTIMIZER):
+        is_unused = parameter.has_grad is False and not has_moved
+        return not is_unused or (stats.is_matrix and "pooler" not in name and stats.zeros != stats.numel)
+    return stats.is_matrix or advice in (_ROUNDED, _DEAD_RATE, _SKIPPED)
