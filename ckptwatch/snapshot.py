@@ -88,9 +88,31 @@ class Loss:
 
 @dataclass(frozen=True)
 class Activation:
-    """One output of one module, on the probe input."""
+    """One output of one module, on the probe input. A measure is None where it is undefined."""
 
     stats: TensorStats
+    module: str = ""
+    """The module's name. `stats.name` adds which call and which of its outputs this is."""
+    scale: float | None = None
+    """The RMS, without attention masks' hugely negative fill values."""
+    peak: float | None = None
+    """The largest finite magnitude, likewise."""
+    variation: float | None = None
+    """The mean absolute deviation from sample to sample, as a share of the mean magnitude."""
+    gate: str | None = None
+    """The nonlinearity that made this output or is applied to it: `relu`, `tanh`, `sigmoid` or `softmax`."""
+    before_gate: bool = False
+    """The gate is applied to this output, so `dead` and `saturated` describe its result."""
+    units: int | None = None
+    """Features or channels."""
+    dead: int | None = None
+    """Units that no sample activates."""
+    saturated: float | None = None
+    """The share of values at the flat ends of a bounded gate."""
+    prediction: bool = False
+    """The gate's result is an output of the model, not a hidden layer."""
+    got_non_finite: bool = False
+    """The module's input already held NaN or +Inf."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,19 @@ class Capture:
 
     layers: dict[str, Activation] = field(default_factory=dict)
     """In execution order."""
+    input: str = ""
+    """Identifies the probe input. Only captures with the same one compare."""
+    weights: str = "saved"
+    """`saved`, or `live` where the save holds an average and the capture describes the trained weights."""
+    float16: bool = False
+    """The run computes in float16."""
+    finite_input: bool = True
+    finite_result: bool = True
+    """Whether what the model was given, and what it returned, is free of NaN and +Inf."""
+    silent: list[str] = field(default_factory=list)
+    """Watched modules that never ran, or returned no tensor."""
+    not_checked: list[str] = field(default_factory=list)
+    """What the capture could not cover, as lines for the report."""
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,13 @@ class ActivationLimits:
 
     keep: int = 3
     """How many `activations/step=N` folders to keep, the newest ones. With 0, no arrays are written."""
-    max_samples: int = 64
-    """The remembered batch is cut to this many samples, if the model accepts the cut."""
     max_input_mb: float = 64.0
-    """The most that the remembered batch may take. A larger one is cut further, or not remembered."""
+    """The most that the remembered batch may take. A larger one is cut to fewer samples."""
     max_arrays_mb: float = 256.0
     """The most that one save's arrays may take. Outputs that don't fit get statistics only."""
 
     def __post_init__(self) -> None:
-        for name, least in (("keep", 0), ("max_samples", 1), ("max_input_mb", 0), ("max_arrays_mb", 0)):
+        for name in ("keep", "max_input_mb", "max_arrays_mb"):
             value = getattr(self, name)
-            if not least <= value < math.inf:
-                raise ValueError(f"{name} must be a finite number of at least {least}, not {value!r}.")
+            if not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
