@@ -53,7 +53,17 @@ def selected(checkpoint: Checkpoint, patterns: Patterns | None) -> dict[str, Ten
     if not names:
         raise PatternError("The list of tensors is empty. Name some, or pass None for all.")
     checkpoint.require_readable(names)
-    return {name: checkpoint.tensors[name] for name in names}
+    chosen = {name: checkpoint.tensors[name] for name in names}
+    _require_whole(chosen)
+    return chosen
+
+
+def _require_whole(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.unreadable:
+            raise CheckpointError(f"Cannot read {name}: {tensor.unreadable}.")
+        if tensor.shard and tensor.shard.whole != tensor.shape:
+            raise CheckpointError(f"{name} is one rank's shard. Gather the full state_dict, or use a saved one.")
 
 
 def write_weights(
@@ -63,11 +73,9 @@ def write_weights(
     confirm: Callable[[], object] | None = None,
     **facts: Any,
 ) -> list[str]:
-    """Stream whole tensors into `folder`. `confirm` may raise once all is read; `facts` go to the manifest."""
+    """Stream whole tensors into `folder`, with `facts` in the manifest. `confirm` runs once all is read."""
     meter = meter or Meter()
-    for name, tensor in tensors.items():
-        if tensor.unreadable:
-            raise CheckpointError(f"Cannot read {name}: {tensor.unreadable}.")
+    _require_whole(tensors)
     meter.start(sum(tensor.numel for tensor in tensors.values()))
     with ArrayFolder(folder, **facts) as out:
         arrays = [out.create(name, t.shape, t.dtype.wide, t.stored_dtype.name) for name, t in tensors.items()]
