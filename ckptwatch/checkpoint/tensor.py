@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -222,6 +222,13 @@ class QuantizedTensor(Tensor):
         with np.errstate(all="ignore"):
             shifted = self._integers.read(start, count, scratch).astype(np.float32) - zero_point
             return shifted.astype(np.float32) * scale.astype(np.float32)
+
+
+def ties_among(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name that repeats an earlier tensor, that tensor's first name."""
+    first: dict[Hashable, str] = {}
+    sources = {name: first.setdefault(t.identity, name) for name, t in tensors.items() if t.identity}
+    return {name: source for name, source in sources.items() if source != name}
 
 
 def checked_shape(shape: Any) -> Shape:
