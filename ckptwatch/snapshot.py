@@ -113,6 +113,8 @@ class Activation:
     """The gate's result is an output of the model, not a hidden layer."""
     got_non_finite: bool = False
     """The module's input already held NaN or +Inf."""
+    masked: bool = False
+    """It has non-finite values, and all are -Inf, as in an attention mask."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Pure functions from a snapshot and its past to findings."""
 
-from ckptwatch.rules import jump, learning, metrics, optimizer, resume, scale, structure, values
+from ckptwatch.rules import activations, jump, learning, metrics, optimizer, resume, scale, structure, values
 from ckptwatch.rules.base import Rule
 
 RULES: tuple[type[Rule], ...] = (
@@ -27,6 +27,12 @@ RULES: tuple[type[Rule], ...] = (
     learning.AdapterInert,
     learning.NotLearning,
     learning.FrozenBatchNormDrift,
+    activations.NonFiniteActivation,
+    activations.DeadUnits,
+    activations.Saturation,
+    activations.ConstantOutput,
+    activations.Float16Limit,
+    activations.ActivationJump,
     metrics.NonFiniteMetric,
     metrics.MetricRegression,
     resume.StaleLast,

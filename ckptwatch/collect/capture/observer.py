@@ -76,7 +76,9 @@ class Observer:
         return Capture(
             layers,
             float16=any(found.stats.dtype == "float16" for found in layers.values()),
-            finite_result=not (last and last.stats.nan) if self._finite_result is None else self._finite_result,
+            finite_result=not (last and last.stats.nan)
+            if self._finite_result is None
+            else self._finite_result,
             silent=silent,
             not_checked=[f"activations of {listing(silent)}: never ran on the probe input"] if silent else [],
         )
@@ -104,13 +106,15 @@ class Observer:
         tensor = live.wrap(values)
         (stats,) = scan([Item(output.name, tensor)], threads=torch.get_num_threads())
         assert isinstance(stats, TensorStats)
+        broken = bool(stats.non_finite) and is_broken(values)
         self._found[output.name] = Activation(
             stats,
             output.layer,
             got_non_finite=self._any_broken or self._got_non_finite.get(output.layer, False),
+            masked=bool(stats.non_finite) and not stats.nan and not broken,
             **measures.of_values(values, stats, self._samples),
         )
-        self._any_broken |= bool(stats.non_finite) and is_broken(values)
+        self._any_broken |= broken
         if gate := self._spy.maker_of(output.original):
             self._on_gate(output.name, gate, output.original, before=False)
         else:
