@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -44,7 +44,7 @@ class Loader:
         self.state = self.model.state_dict()
 
     def translate(self, tensors: dict[str, Tensor]) -> dict[str, Offer]:
-        """By the module's names: what the loader would make of these tensors, leaving out what it wouldn't use."""
+        """By the module's names: what the loader would make of those tensors that it would use."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, rename_source_key
 
@@ -124,6 +124,19 @@ def loaders(module: torch.nn.Module, prefix: str = "") -> Iterator[Loader]:
     else:
         for name, child in module.named_children():
             yield from loaders(child, f"{prefix}{name}.")
+
+
+def diffusers_offers(module: torch.nn.Module, tensors: dict[str, Tensor]) -> dict[str, Offer]:
+    """The tensors that diffusers' loader renames: those of attention layers in old checkpoints."""
+    offers = {}
+    for owner, part in module.named_modules():
+        if hasattr(type(part), "_fix_state_dict_keys_on_load"):
+            prefix, model = f"{owner}.".lstrip("."), cast(Any, part)
+            own = {name.removeprefix(prefix): name for name in tensors if name.startswith(prefix)}
+            for key, name in model._fix_state_dict_keys_on_load(own).items():
+                if prefix + key != name:
+                    offers[prefix + key] = Offer([name], tensors[name].shape)
+    return offers
 
 
 def _at_part(patterns: Any, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Lay a checkpoint over a module, by names and shapes alone. `validate` reports this, `load_into` acts on it."""
+"""Lay a checkpoint over a module, by names and shapes alone. `validate` reports it, `load_into` acts."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch import nn
 
 from ckptwatch.checkpoint import Checkpoint
 from ckptwatch.compare import huggingface
-from ckptwatch.compare.conversion import Loader, Offer, loaders
+from ckptwatch.compare.conversion import Loader, Offer, diffusers_offers, loaders
 from ckptwatch.compare.matching import Renaming, match_names, renamings
 from ckptwatch.compare.measuring import same_values
-from ckptwatch.names import leaf_of, listing, module_of
+from ckptwatch.names import leaf_of, listing, module_of, unwrapped
 
 _EXTRA_STATE = "_extra_state"
 
@@ -37,8 +37,8 @@ class Fit:
     ignored: list[str]
     """Tensors of the checkpoint that the model's own loader drops too."""
     ambiguous: list[str]
-    foreign: list[Renaming]
-    """The mappings that only ckptwatch applies, not the model's own loader."""
+    native: set[str]
+    """The module's names that its own `from_pretrained` would find in the checkpoint too."""
 
     @property
     def mappings(self) -> list[Renaming]:
@@ -58,7 +58,7 @@ class Fit:
 def fit(checkpoint: Checkpoint, module: nn.Module) -> Fit:
     state = module.state_dict(keep_vars=True)
     rules, extra_state = list(loaders(module)), dict(_extra_state(checkpoint))
-    available, translated = _available(checkpoint, state, rules)
+    available, native = _available(checkpoint, module, state, rules)
     available |= {name: Offer([name], None) for name in extra_state}
     shapes = {name: _shape(module, name, value) for name, value in state.items()}
     matching = match_names({name: offer.shape for name, offer in available.items()}, shapes)
@@ -76,8 +76,6 @@ def fit(checkpoint: Checkpoint, module: nn.Module) -> Fit:
         for name in names
     ]
     faults = {name: _fault(checkpoint, offer, shapes[name], state[name]) for name, offer in offers.items()}
-    native = translated if rules and not rules[0].prefix else set()
-    foreign = [(offer.sources[0], name) for name, offer in offers.items() if name not in native]
     return Fit(
         state=state,
         offers=offers,
@@ -88,27 +86,30 @@ def fit(checkpoint: Checkpoint, module: nn.Module) -> Fit:
         mismatched={name: fault for name, fault in faults.items() if fault},
         ignored=list(ignored),
         ambiguous=matching.ambiguous,
-        foreign=[] if adapter_only else renamings(foreign),
+        native=native,
     )
 
 
 def _available(
-    checkpoint: Checkpoint, state: dict[str, Any], rules: list[Loader]
+    checkpoint: Checkpoint, module: nn.Module, state: dict[str, Any], rules: list[Loader]
 ) -> tuple[dict[str, Offer], set[str]]:
-    """The checkpoint's tensors after transformers' conversions, and the names that those gave."""
+    """The checkpoint's tensors after the conversions of `from_pretrained`, and the names that it finds."""
     tensors = {name: t for name, t in checkpoint.tensors.items() if _EXTRA_STATE not in name.split(".")}
-    offers: dict[str, Offer] = {}
+    offers = diffusers_offers(module, tensors)
+    native = set(offers)
     for rule in rules:
         # With several models in the module, only the prefix tells whose tensor it is.
         own = {n: t for n, t in tensors.items() if n.startswith(rule.prefix)}
-        offers |= rule.translate(
+        found = rule.translate(
             own or (tensors if len(rules) == 1 and state.keys().isdisjoint(tensors) else {})
         )
+        native |= {n for n, offer in found.items() if own and unwrapped(offer.sources[0]) == offer.sources[0]}
+        offers |= found
     used = {source for offer in offers.values() for source in offer.sources}
     rest = {name: Offer([name], tensor.shape) for name, tensor in tensors.items() if name not in used}
     if not rest.keys().isdisjoint(offers):
         return {name: Offer([name], tensor.shape) for name, tensor in tensors.items()}, set()
-    return offers | rest, set(offers)
+    return offers | rest, native
 
 
 def _extra_state(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
@@ -126,7 +127,7 @@ def _extra_state(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
 
 
 def _shape(module: nn.Module, name: str, value: Any) -> tuple[int, ...] | None:
-    """None where any will do: extra state, lazy parameters, and observers' buffers, which resize on loading."""
+    """None where any will do: extra state, lazy parameters, and observers' buffers, which resize."""
     if not isinstance(value, torch.Tensor) or leaf_of(name) == _EXTRA_STATE or nn.parameter.is_lazy(value):
         return None
     if value.numel() < 2 and leaf_of(name) in ("min_val", "max_val", "scale", "zero_point"):

@@ -81,7 +81,7 @@ def build(checkpoint: Checkpoint, cls: Any, trust_remote_code: bool) -> Any:
             "Name the model with --model pkg.mod:factory."
         )
     with library(trust_remote_code) as transformers:
-        return _from_saved(transformers, saved, folder_of(checkpoint), cls, trust_remote_code)
+        return from_saved(transformers, saved, folder_of(checkpoint), cls, trust_remote_code)
 
 
 def build_base(checkpoint: Checkpoint, meta: bool, trust_remote_code: bool) -> Any:
@@ -105,9 +105,11 @@ def build_base(checkpoint: Checkpoint, meta: bool, trust_remote_code: bool) -> A
             saved["num_labels"] = labels
         name = _TASKS.get(adapter.get("task_type") or "")
         name = name or (adapter.get("auto_mapping") or {}).get("base_model_class")
-        cls = getattr(transformers, name, None) if name in _TASKS.values() else _known(transformers, name)
+        cls = (
+            getattr(transformers, name, None) if name in _TASKS.values() else known_class(transformers, name)
+        )
         if meta:
-            return _from_saved(transformers, saved, folder, cls, trust_remote_code)
+            return from_saved(transformers, saved, folder, cls, trust_remote_code)
         config = _config(transformers, saved, folder, trust_remote_code)
         cls = cls or _architecture(transformers, config, saved, folder, trust_remote_code)
         return cls.from_pretrained(
@@ -140,7 +142,7 @@ def _labels(checkpoint: Checkpoint) -> int | None:
     return next((head.shape[0] for head in heads if head and head.shape), None)
 
 
-def _from_saved(transformers: Any, saved: dict[str, Any], folder: str | None, cls: Any, trusted: bool) -> Any:
+def from_saved(transformers: Any, saved: dict[str, Any], folder: str | None, cls: Any, trusted: bool) -> Any:
     config = _config(transformers, saved, folder, trusted, getattr(cls, "config_class", None))
     cls = cls or _architecture(transformers, config, saved, folder, trusted)
     if hasattr(cls, "_from_config"):
@@ -151,7 +153,7 @@ def _from_saved(transformers: Any, saved: dict[str, Any], folder: str | None, cl
 def _config(
     transformers: Any, saved: dict[str, Any], folder: str | None, trusted: bool, cls: Any = None
 ) -> Any:
-    _check_size(saved)
+    check_size(saved)
     kind, remote = saved.get("model_type"), "AutoConfig" in (saved.get("auto_map") or ())
     if cls is None and remote and trusted:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
@@ -176,7 +178,7 @@ def _architecture(
     remote = next((ref for ref in references if ref.rpartition(".")[2] == names[0]), None)
     if remote and trusted:
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, folder)
-    if cls := _known(transformers, names[0]):
+    if cls := known_class(transformers, names[0]):
         return cls
     if remote is None and names[0].endswith("WithLMHeadModel"):  # The name that old configs have.
         seq2seq = config.is_encoder_decoder
@@ -184,7 +186,7 @@ def _architecture(
     raise _unknown(f"class {names[0]!r}", remote is not None, transformers)
 
 
-def _known(transformers: Any, name: str | None) -> Any:
+def known_class(transformers: Any, name: str | None) -> Any:
     """Only a model class: a config must not get to call whatever transformers exports."""
     cls = getattr(transformers, name, None) if name else None
     return cls if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel) else None
@@ -202,12 +204,12 @@ def _unknown(what: str, remote: bool, transformers: Any) -> UnknownModelError:
     )
 
 
-def _check_size(config: dict[str, Any]) -> None:
+def check_size(config: dict[str, Any]) -> None:
     """Even without weights, a billion layers take for ever to build."""
     for key, value in config.items():
         limit = _MOST_LABELS if key == "num_labels" else _MOST_REPEATS if _REPEATS.search(key) else None
         if isinstance(value, dict):
-            _check_size(value)
+            check_size(value)
         for count in value if isinstance(value, list) else [value]:
             if limit and isinstance(count, int) and count > limit:
                 raise ValueError(f"{key} is {count:,}, past the limit of {limit:,}")

@@ -14,7 +14,7 @@ from torch import nn
 
 from ckptwatch.checkpoint import Checkpoint
 from ckptwatch.checkpoint.rebuild import ModuleState
-from ckptwatch.compare import huggingface
+from ckptwatch.compare import huggingface, pipelines
 from ckptwatch.compare.values import Settings, is_inert, revived
 from ckptwatch.errors import CkptWatchError, ModelError, UsageError
 from ckptwatch.names import listing
@@ -92,6 +92,8 @@ def _parameters_on_meta() -> Iterator[None]:
 def _construct(checkpoint: Checkpoint, named: Any, meta: bool, trust_remote_code: bool) -> Any:
     if named is None and huggingface.is_adapter(checkpoint):
         return huggingface.build_base(checkpoint, meta, trust_remote_code)
+    if named is None and pipelines.is_diffusers(checkpoint):
+        return pipelines.build(checkpoint)
     if named is None or (isinstance(named, type) and _is_from_transformers(named)):
         return huggingface.build(checkpoint, named, trust_remote_code)
     if not isinstance(named, type):

@@ -1,6 +1,17 @@
 """Pure functions from a snapshot and its past to findings."""
 
-from ckptwatch.rules import activations, jump, learning, metrics, optimizer, resume, scale, structure, values
+from ckptwatch.rules import (
+    activations,
+    fit,
+    jump,
+    learning,
+    metrics,
+    optimizer,
+    resume,
+    scale,
+    structure,
+    values,
+)
 from ckptwatch.rules.base import Rule
 
 RULES: tuple[type[Rule], ...] = (
@@ -36,5 +47,6 @@ RULES: tuple[type[Rule], ...] = (
     metrics.NonFiniteMetric,
     metrics.MetricRegression,
     resume.StaleLast,
+    *fit.RULES,
 )
 """Causes come before their effects: a tensor is named by the first warning or error that sees it."""

@@ -37,6 +37,8 @@ class View:
     found: dict[str, list[str]] = field(default_factory=dict)
     """The tensors of each earlier rule that gave a warning or an error."""
     not_checked: list[str] = field(default_factory=list)
+    given: dict[str, list[Evidence]] = field(default_factory=dict)
+    """What `validate` saw when it held the checkpoint against a model, by rule."""
 
     @functools.cached_property
     def interval(self) -> Interval | None:

@@ -23,9 +23,15 @@ class Setting:
     overrides: Sequence[tuple[Sequence[str], dict[str, Any]]] = ()
 
 
-def judge(snapshot: Snapshot, past: Past, settings: Sequence[Setting], blank: Report) -> Report:
+def judge(
+    snapshot: Snapshot,
+    past: Past,
+    settings: Sequence[Setting],
+    blank: Report,
+    given: dict[str, list[Evidence]] | None = None,
+) -> Report:
     """`blank`, which says what save this is, with the verdict and the overview filled in."""
-    view, findings = View(snapshot, past, not_checked=list(snapshot.not_checked)), []
+    view, findings = View(snapshot, past, not_checked=list(snapshot.not_checked), given=given or {}), []
     for setting in settings:
         try:
             found = list(_apply(setting, view))
@@ -87,6 +93,8 @@ def _names(view: View) -> Iterator[str]:
     snapshot = view.snapshot
     yield from (*snapshot.tensors, *snapshot.other_weights, *(snapshot.optimizer_state or ()))
     yield from snapshot.capture.layers if snapshot.capture else ()
+    for piece in (piece for pieces in view.given.values() for piece in pieces):
+        yield from [piece.tensors] if isinstance(piece.tensors, str) else piece.tensors
     yield from view.past.baseline.tensors if view.past.baseline else ()
 
 

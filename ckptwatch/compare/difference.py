@@ -1,0 +1,261 @@
+"""`diff`: two checkpoints, exactly, or two saves of a run, by their fingerprints."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ckptwatch.checkpoint import Checkpoint, Source, Tensor, open_checkpoint
+from ckptwatch.checkpoint.tensor import ties_among
+from ckptwatch.compare.changes import Change, Difference, Reshaping, Side
+from ckptwatch.compare.matching import Matching, match_names, renamings
+from ckptwatch.compare.measuring import Gap, finite, measure
+from ckptwatch.dtypes import dtype_named
+from ckptwatch.errors import UsageError
+from ckptwatch.names import Patterns, counted, listing, natural_key, select
+from ckptwatch.progress import Cancelled, Meter, Progress
+from ckptwatch.snapshot import Snapshot
+from ckptwatch.stats import TensorStats
+
+Pair = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """One side, whether it is a checkpoint or a recorded save."""
+
+    side: Side
+    label: str
+    shapes: dict[str, tuple[int, ...]]
+    ties: dict[str, str]
+    is_buffer: Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    change: Change
+    norm: float = 0.0
+    """‖a‖"""
+    doubt: str | None = None
+    """Why the change is not known in full."""
+
+
+def diff(
+    a: Source,
+    b: Source = None,
+    *,
+    steps: Sequence[int] | None = None,
+    run: str | None = None,
+    tensors: Patterns | None = None,
+    key: str | None = None,
+    other_key: str | None = None,
+    progress: Progress | None = None,
+    cancelled: Cancelled | None = None,
+) -> Difference:
+    """What changed from `a` to `b`: each a path, a URL, a `state_dict` or a module.
+
+    With `steps=(n, m)` and no `b`, `a` is a run's history, and the result is an estimate. `tensors` selects
+    by either side's names. `key` says where the weights are in both, unless `other_key` does so for `b`.
+    """
+    if (b is None) == (steps is None) or (steps is None and run is not None):
+        raise UsageError("Name two checkpoints (diff A B), or a run and two steps (diff RUN --steps N M).")
+    if steps is None:
+        first, second = open_checkpoint(a, key), open_checkpoint(b, key if other_key is None else other_key)
+        return _of_checkpoints(first, second, tensors, Meter(progress, cancelled))
+    if key is not None or other_key is not None:
+        raise UsageError("A history holds one set of weights per save. Leave out the key.")
+    if not isinstance(steps, tuple | list) or len(steps) != 2 or not all(isinstance(s, int) for s in steps):
+        raise UsageError(f"steps takes two whole numbers, such as (100, 200), not {steps!r}.")
+    return _of_saves(a, steps, run, tensors, Meter(progress, cancelled))
+
+
+def _of_checkpoints(a: Checkpoint, b: Checkpoint, patterns: Patterns | None, meter: Meter) -> Difference:
+    a.require_readable()
+    b.require_readable()
+    first, second = _weights_of(a), _weights_of(b)
+    matching = _match(first, second, patterns)
+    pairs = {(x, y): (a.tensors[x], b.tensors[y]) for x, y in _comparable(first, second, matching)}
+    # Tied tensors are read once.
+    sources = {(x, y): (first.ties.get(x, x), second.ties.get(y, y)) for x, y in pairs}
+    work = {sources[names]: pair for names, pair in pairs.items() if not _obstacle(*pair)}
+    gaps = dict(zip(work, measure(list(work.values()), meter), strict=True))
+    a.require_intact(name for name, _ in work)
+    b.require_intact(name for _, name in work)
+    measured = [_exact(names, *pair, gaps.get(sources[names])) for names, pair in pairs.items()]
+    return _assemble(first, second, matching, measured, estimate=False)
+
+
+def _weights_of(checkpoint: Checkpoint) -> _Weights:
+    return _Weights(
+        Side(checkpoint.path, checkpoint.step, checkpoint.key),
+        checkpoint.label,
+        {name: t.shard.whole if t.shard else t.shape for name, t in checkpoint.tensors.items()},
+        ties_among(checkpoint.tensors),
+        Snapshot().is_buffer,
+    )
+
+
+def _obstacle(a: Tensor, b: Tensor) -> str | None:
+    if a.shape != b.shape or any(t.shard and t.shard.whole != t.shape for t in (a, b)):
+        return "only one rank's shard is at hand"
+    return a.unreadable or b.unreadable
+
+
+def _exact(names: Pair, a: Tensor, b: Tensor, gap: Gap | None) -> _Measured:
+    kind = (a.shape, a.stored_dtype.name, b.stored_dtype.name)
+    if gap is None:
+        return _Measured(Change(*names, None, None, None, None, None, "unchecked", *kind), 0, _obstacle(a, b))
+    fraction = gap.changed / a.numel if a.numel else 0.0
+    if gap.non_finite:
+        return _Measured(Change(*names, None, None, None, fraction, None, "non-finite", *kind))
+    status = "same" if not gap.changed else "changed" if gap.aa.value else "from-zero"
+    numbers = (gap.relative, gap.cosine, finite(gap.largest), fraction, finite(gap.dd.root))
+    return _Measured(Change(*names, *numbers, status, *kind), gap.aa.root)
+
+
+def _of_saves(
+    path: Source, steps: Sequence[int], run: str | None, patterns: Patterns | None, meter: Meter
+) -> Difference:
+    from ckptwatch.history import open_history
+
+    history = open_history(path, run)
+    reports = [history.at_step(step) for step in steps]
+    a, b = snapshots = [history.snapshot(report.id) for report in reports]
+    first, second = (
+        _Weights(
+            Side(report.path, report.step, ""),
+            f"the save at step {report.step:,}",
+            {name: stats.shape for name, stats in snapshot.tensors.items()},
+            snapshot.ties,
+            snapshot.is_buffer,
+        )
+        for report, snapshot in zip(reports, snapshots, strict=True)
+    )
+    matching = _match(first, second, patterns)
+    # The distance from a save's baseline is recorded, and outlives the fingerprints.
+    recorded = b.changes if b.baseline == reports[0].id else {}
+    pairs, measured = _comparable(first, second, matching), []
+    meter.start(len(pairs))
+    for x, y in pairs:
+        measured.append(_estimated((x, y), a.tensors[x], b.tensors[y], recorded.get(y) if x == y else None))
+        meter.advance(1)
+    others = history.other_runs if run is None else []
+    remarks = [f"Other runs in this folder, which --run picks: {listing(others)}."] if others else []
+    return _assemble(first, second, matching, measured, estimate=True, remarks=remarks)
+
+
+def _estimated(names: Pair, a: TensorStats, b: TensorStats, recorded: float | None) -> _Measured:
+    kind, distance = (a.shape, a.dtype, b.dtype), a.distance(b)
+    distance = recorded if distance is None else distance
+    if not (a.scanned and b.scanned):
+        status, doubt = "unchecked", "the values were not scanned"
+    elif (a.digest, a.dtype) == (b.digest, b.dtype) or (distance == 0 and a.dtype != b.dtype):
+        cosine = 1.0 if a.norm else None
+        return _Measured(Change(*names, 0.0, cosine, 0.0, 0.0, 0.0, "same", *kind), a.norm)
+    elif a.non_finite or b.non_finite:
+        status, doubt = "non-finite", None
+    elif not a.norm:
+        status = "from-zero" if b.norm else "same"
+        numbers = (None if b.norm else 0.0, None, b.abs_max, 1 - (b.zeros or 0) / (b.numel or 1))
+        return _Measured(Change(*names, *numbers, finite(b.norm), status, *kind))
+    elif distance is None:
+        status = "changed" if a.dtype == b.dtype else "unchecked"
+        doubt = "the size of the change is unknown, since the history holds no fingerprint any more"
+    else:
+        relative, cosine = finite(distance / a.norm), a.cosine(b, distance)
+        return _Measured(Change(*names, relative, cosine, None, None, distance, "changed", *kind), a.norm)
+    return _Measured(Change(*names, None, None, None, None, None, status, *kind), 0, doubt)
+
+
+def _match(a: _Weights, b: _Weights, patterns: Patterns | None) -> Matching:
+    for weights in (a, b):
+        if not weights.shapes:
+            raise UsageError(f"There are no weights in {weights.label}, so there is nothing to compare.")
+    matching = match_names(a.shapes, b.shapes)
+    if not matching.pairs:
+        reason = matching.ambiguous[:2] or [
+            f"The first has {listing([*a.shapes], 2)}; the second has {listing([*b.shapes], 2)}."
+        ]
+        raise UsageError(
+            f"No tensor of {a.label} matches one of {b.label}. {' '.join(reason)} "
+            "If the weights are a part of a checkpoint, name it with --key or --other-key."
+        )
+    if patterns is None:
+        return matching
+    chosen = set(select(patterns, a.shapes | b.shapes))
+    return Matching(
+        {x: y for x, y in matching.pairs.items() if x in chosen or y in chosen},
+        [name for name in matching.only_in_a if name in chosen],
+        [name for name in matching.only_in_b if name in chosen],
+        matching.ambiguous,
+    )
+
+
+def _comparable(a: _Weights, b: _Weights, matching: Matching) -> list[Pair]:
+    return [(x, y) for x, y in matching.pairs.items() if a.shapes[x] == b.shapes[y]]
+
+
+def _assemble(
+    a: _Weights,
+    b: _Weights,
+    matching: Matching,
+    measured: list[_Measured],
+    estimate: bool,
+    remarks: Sequence[str] = (),
+) -> Difference:
+    changes = sorted((item.change for item in measured), key=lambda c: (c.rank, natural_key(c.name)))
+    defined = [change.rel_change for change in changes if change.rel_change is not None]
+    reshaped = [
+        Reshaping(x, y, a.shapes[x], b.shapes[y])
+        for x, y in matching.pairs.items()
+        if a.shapes[x] != b.shapes[y]
+    ]
+    ties = _tied_to_shared(matching.only_in_a, a.ties, matching.pairs)
+    ties |= _tied_to_shared(matching.only_in_b, b.ties, matching.pairs.values())
+    apart = reshaped or any(name not in ties for name in (*matching.only_in_a, *matching.only_in_b))
+    return Difference(
+        a=a.side,
+        b=b.side,
+        estimate=estimate,
+        identical=not apart and all(change.status == "same" for change in changes),
+        median_change=statistics.median(defined) if defined else None,
+        global_change=_global_change(a, measured),
+        only_in_a=sorted(matching.only_in_a, key=natural_key),
+        only_in_b=sorted(matching.only_in_b, key=natural_key),
+        mismatched=[item.name for item in reshaped],
+        reshaped=reshaped,
+        ties=ties,
+        mappings=renamings(matching.pairs.items()),
+        ambiguous=matching.ambiguous,
+        not_checked=[*_doubts(measured), *remarks],
+        tensors=changes,
+    )
+
+
+def _tied_to_shared(lone: list[str], ties: Mapping[str, str], shared: Iterable[str]) -> dict[str, str]:
+    """One format writes a tied tensor under all its names, and another under one."""
+    by_owner = {ties.get(name, name): name for name in shared}
+    return {name: by_owner[owner] for name in lone if (owner := ties.get(name, name)) in by_owner}
+
+
+def _global_change(a: _Weights, measured: list[_Measured]) -> float | None:
+    weights = {
+        a.ties.get(item.change.name, item.change.name): item
+        for item in measured
+        if dtype_named(item.change.dtype).kind in ("float", "complex") and not a.is_buffer(item.change.name)
+    }.values()
+    distances = [item.change.l2_change for item in weights if item.change.l2_change is not None]
+    norm = math.hypot(*(item.norm for item in weights))
+    if len(distances) < len(weights) or not 0 < norm < math.inf:
+        return None
+    return finite(math.hypot(*distances) / norm)
+
+
+def _doubts(measured: list[_Measured]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for item in measured:
+        if item.doubt:
+            names.setdefault(item.doubt, []).append(item.change.name)
+    return [f"{counted(len(some), 'tensor')} ({listing(some)}): {why}." for why, some in names.items()]
