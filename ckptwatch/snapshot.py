@@ -202,6 +202,10 @@ class Snapshot:
     def scanned(self) -> bool:
         return any(stats.scanned for stats in self.tensors.values())
 
+    @property
+    def digests(self) -> dict[str, str | None]:
+        return {name: stats.digest for name, stats in self.tensors.items()}
+
     @functools.cached_property
     def weights(self) -> dict[str, TensorStats]:
         """The scanned floating-point parameters, tied ones once. In a bare file, buffers are told by name."""

@@ -52,7 +52,10 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
     kernel.compiled()
     meter = meter or Meter()
     first: dict[Hashable, int] = {}
-    sources = [first.setdefault((it.tensor.identity, it.detailed), i) if it.tensor.identity else i for i, it in enumerate(items)]
+    sources = [
+        first.setdefault((it.tensor.identity, it.detailed), i) if it.tensor.identity else i
+        for i, it in enumerate(items)
+    ]
     todo = {i: item for i, item in enumerate(items) if sources[i] == i and not item.tensor.unreadable}
     meter.start(sum(item.tensor.numel for item in todo.values()))
     results: dict[int, Result] = {}
@@ -61,7 +64,10 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
     for finish, values in pool.in_order(run.tasks(), workers):
         results.update(finish())
         meter.advance(values)
-    return [_for_item(item, results.get(source), source == i) for i, (item, source) in enumerate(zip(items, sources, strict=True))]
+    return [
+        _for_item(item, results.get(source), source == i)
+        for i, (item, source) in enumerate(zip(items, sources, strict=True))
+    ]
 
 
 def _for_item(item: Item, result: Result | None, is_own: bool) -> Result:
@@ -112,8 +118,12 @@ class _Run:
         raw = buffers.batch.take(int(runs[-1, 1]), dtype.raw)
         for item, (start, stop, _) in zip(items, runs.tolist(), strict=True):
             raw[start:stop] = item.tensor.read(0, stop - start, buffers.scratch)
-        tally = Tally.of(raw, dtype, runs, np.arange(len(items) + 1, dtype=np.int64), items[0].detailed, buffers.dense)
-        results: dict[int, Result] = dict(zip(indices, tally.finish([item.header for item in items]), strict=True))
+        tally = Tally.of(
+            raw, dtype, runs, np.arange(len(items) + 1, dtype=np.int64), items[0].detailed, buffers.dense
+        )
+        results: dict[int, Result] = dict(
+            zip(indices, tally.finish([item.header for item in items]), strict=True)
+        )
         return lambda: results, len(raw)
 
     def _scan_range(self, index: int, start: int, count: int) -> _Done:

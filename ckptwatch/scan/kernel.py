@@ -201,7 +201,9 @@ def _unit(values: ndarray) -> float:
 
 
 @_inner
-def _drain(dense: ndarray, shift: int, wide: bool, extremes: ndarray, edges: ndarray, tallies: ndarray) -> int:
+def _drain(
+    dense: ndarray, shift: int, wide: bool, extremes: ndarray, edges: ndarray, tallies: ndarray
+) -> int:
     """Move the occupied patterns out of `dense` in ascending order, each as the value nearest to zero."""
     half, written = (1 << (63 - shift if wide else 31 - shift)), 0
     first = max(extremes[_LEAST] >> shift, 1)
@@ -296,7 +298,9 @@ def tally_parts(
                         _convert(u64[start:stop], wide_block)
                 digest += partial * (_mix(~_u64(block)) | _u64(1))
                 if wide:
-                    _add64(wide_block[: stop - start], lane, (block, shift, detailed), work, real_row, count_row)
+                    _add64(
+                        wide_block[: stop - start], lane, (block, shift, detailed), work, real_row, count_row
+                    )
                 else:
                     _add32(narrow, lane, (block, shift, detailed), work, real_row, count_row)
                 position += stop - start
@@ -326,7 +330,9 @@ def _span(edge: float, grain: float, lowest: float, highest: float) -> tuple[flo
 def _place(value: float, lowest: float, highest: float) -> float:
     """Where `value` lies among the equal bins between the extremes."""
     half = 0.5 if max(-lowest, highest) > 1e300 else 1.0
-    return (value * half - lowest * half) / (highest * half - lowest * half) * BINS if highest > lowest else 0.0
+    return (
+        (value * half - lowest * half) / (highest * half - lowest * half) * BINS if highest > lowest else 0.0
+    )
 
 
 def describe_parts(

@@ -51,7 +51,13 @@ class Tally:
 
     @classmethod
     def of(
-        cls, raw: np.ndarray, dtype: DType, runs: np.ndarray, parts: np.ndarray, detailed: bool, dense: np.ndarray
+        cls,
+        raw: np.ndarray,
+        dtype: DType,
+        runs: np.ndarray,
+        parts: np.ndarray,
+        detailed: bool,
+        dense: np.ndarray,
     ) -> Tally:
         """Scan `raw`; see `kernel.tally_parts`. A complex value counts as its two real parts."""
         if dtype.kind == "complex":
@@ -73,11 +79,21 @@ class Tally:
         shift = 45 if decoder >= k.FLOAT64 else 13 if decoder == k.FLOAT16 else 16
         data = raw.view(np.uint8) if raw.flags.writeable else raw.copy().view(np.uint8)
         k.compiled()[0](data, decoder, table, shift, runs, parts, k.KEYS, k.SIGNS, dense, *tally._arrays())
-        tally.edges, tally.tallies = tally.edges[: tally.bounds[-1]].copy(), tally.tallies[: tally.bounds[-1]].copy()
+        tally.edges, tally.tallies = (
+            tally.edges[: tally.bounds[-1]].copy(),
+            tally.tallies[: tally.bounds[-1]].copy(),
+        )
         if decoder >= k.INT64 and len(raw):
             starts = runs[parts[:-1], 0]
-            tally.integer_extremes = np.stack([f.reduceat(raw, starts) for f in (np.minimum, np.maximum)], axis=1)
+            tally.integer_extremes = np.stack(
+                [f.reduceat(raw, starts) for f in (np.minimum, np.maximum)], axis=1
+            )
         return tally
+
+    @property
+    def count(self) -> int:
+        """How many values went in."""
+        return int(self.counts[:, : k.ZEROS].sum())
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.reals, self.counts, self.sketches, self.edges, self.tallies, self.bounds
@@ -87,7 +103,9 @@ class Tally:
         """One row for all the rows of `pieces`, which are disjoint parts of one tensor."""
         if len(pieces) == 1 and len(pieces[0].counts) == 1:
             return pieces[0]
-        reals, counts, sketches, edges, tallies, _ = map(np.concatenate, zip(*map(cls._arrays, pieces), strict=True))
+        reals, counts, sketches, edges, tallies, _ = map(
+            np.concatenate, zip(*map(cls._arrays, pieces), strict=True)
+        )
         total = counts.sum(axis=0, keepdims=True)  # The digests wrap around, as they should.
         total[0, k.USED_BITS] = np.bitwise_or.reduce(counts[:, k.USED_BITS])
         unit = reals[:, k.UNIT].max()
@@ -95,7 +113,9 @@ class Tally:
         edges, where = np.unique(edges, return_inverse=True)
         tallies = np.bincount(where, tallies, len(edges)).astype(np.int64)
         moments = _merged_moments(reals, counts[:, k.FINITE], unit)
-        tally = cls(pieces[0].dtype, moments, total, sketch, edges, tallies, np.array([0, len(edges)], np.int64))
+        tally = cls(
+            pieces[0].dtype, moments, total, sketch, edges, tallies, np.array([0, len(edges)], np.int64)
+        )
         if exact := [piece.integer_extremes for piece in pieces if piece.integer_extremes is not None]:
             extremes = np.concatenate(exact)
             tally.integer_extremes = np.array([[extremes.min(), extremes.max()]], extremes.dtype)
@@ -144,12 +164,18 @@ class Tally:
             return []
         dtype = DTYPES[self.dtype]
         grain = 1.0 if dtype.kind != "float" else math.inf if dtype.bits <= 16 else 0.0
-        quantiles, histograms, bulk = np.zeros((rows, len(QUANTILES))), np.zeros((rows, BINS), np.int64), np.zeros(rows)
+        quantiles, histograms, bulk = (
+            np.zeros((rows, len(QUANTILES))),
+            np.zeros((rows, BINS), np.int64),
+            np.zeros(rows),
+        )
         k.compiled()[1](*self._arrays(), grain, quantiles, histograms, bulk)
         exponents = np.frexp(np.abs(self.reals[:, k.LOWEST :]).max(axis=1))[1]
         units = np.ldexp(1.0, np.clip(exponents, -1000, 1000))
         sizes = np.minimum(self.counts[:, : k.ZEROS].sum(axis=1), SKETCH_SIZE).tolist()
-        scaled = (self.sketches[:, : max(sizes)] * (self.reals[:, k.UNIT] / units)[:, None]).astype(np.float32)
+        scaled = (self.sketches[:, : max(sizes)] * (self.reals[:, k.UNIT] / units)[:, None]).astype(
+            np.float32
+        )
         finite = self.counts[:, k.FINITE].tolist()
         return [
             [tuple(row) if n else None for row, n in zip(quantiles.tolist(), finite, strict=True)],
@@ -166,7 +192,11 @@ def _merged_moments(reals: np.ndarray, finite: np.ndarray, unit: float) -> np.nd
     if not len(n):
         return np.array([[unit, 0, 0, 0, 0, 0, 0]], np.float64)
     ratio = reals[:, k.UNIT] / unit
-    origins, totals, squares = reals[:, k.ORIGIN] * ratio, reals[:, k.SUM] * ratio, reals[:, k.SQUARES] * ratio**2
+    origins, totals, squares = (
+        reals[:, k.ORIGIN] * ratio,
+        reals[:, k.SUM] * ratio,
+        reals[:, k.SQUARES] * ratio**2,
+    )
     offsets = origins - origins[0] + totals / n
     # The new origin is the mean, so a long tensor that starts with an outlier loses no precision.
     origin = origins[0] + offsets @ n / n.sum()
