@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from ckptwatch.compare.measuring import same_values
 from ckptwatch.names import leaf_of, listing, module_of, unwrapped
 
 _EXTRA_STATE = "_extra_state"
+_LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,4})(\..*)")
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,8 @@ def _is_ignored(name: str, module: nn.Module, rules: list[Loader]) -> bool:
 def _fault(checkpoint: Checkpoint, offer: Offer, shape: tuple[int, ...] | None, value: Any) -> str | None:
     if shape is None:
         return None
+    if offer.shape != shape and (culprits := _odd_parts(checkpoint, offer.sources)):
+        return f"cannot be put together: {listing(culprits)}"
     if offer.shape is None:
         return f"cannot be put together from {listing(offer.sources)}"
     if offer.shape != shape and (offer.shape, shape) != ((1,), ()):  # torch takes the one for the other.
@@ -175,3 +179,20 @@ def _fault(checkpoint: Checkpoint, offer: Offer, shape: tuple[int, ...] | None, 
     if checkpoint.tensors[offer.sources[0]].dtype.kind == "complex" and not value.is_complex():
         return "is complex in the checkpoint and real in the model"
     return None
+
+
+def _odd_parts(checkpoint: Checkpoint, sources: list[str]) -> list[str]:
+    """Among the numbered parts of a fused tensor, such as experts: the gaps, and the unusual shapes."""
+    series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for name in sources if len(sources) > 1 else ():
+        if found := _LAST_NUMBER.fullmatch(name):
+            series[found[1], found[3]][int(found[2])] = name
+    count = 1 + max((number for parts in series.values() for number in parts), default=0)
+    faults = []
+    for (start, end), parts in series.items():
+        if len(parts) > 1:
+            shapes = {name: checkpoint.tensors[name].shape for name in parts.values()}
+            usual = Counter(shapes.values()).most_common(1)[0][0]
+            faults += [f"{start}{number}{end} is missing" for number in range(count) if number not in parts]
+            faults += [f"{name} is {list(shape)}" for name, shape in shapes.items() if shape != usual]
+    return faults

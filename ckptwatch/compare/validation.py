@@ -115,9 +115,14 @@ def validate(
 def _judged(
     result: Validation, damage: list[DamagedCheckpointError], policy: Policy, audit: Audit
 ) -> Validation:
-    snapshot = Snapshot(damage=[Damage(str(error), error.tensors) for error in damage])
+    pieces = [Damage(str(error), error.tensors) for error in damage]
+    if lost := next((piece for piece in pieces if piece.tensors), None):
+        # A lost shard explains what is missing, also under the model's names for it.
+        pieces[pieces.index(lost)] = Damage(lost.message, [*lost.tensors, *result.missing])
     settings = [item for item in policy.settings if isinstance(item.rule, DamagedFile | rules.FitRule)]
-    report = judge(snapshot, Past(), settings, Report("", None, 0, None, None, "ok"), audit.evidence)
+    report = judge(
+        Snapshot(damage=pieces), Past(), settings, Report("", None, 0, None, None, "ok"), audit.evidence
+    )
     findings = [replace(finding, step=None, first_step=None) for finding in report.findings]
     return replace(
         result,

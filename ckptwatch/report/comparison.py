@@ -117,7 +117,7 @@ class _Ranking:
             return longest - len(start) + sum(_COLUMNS[title] for title in columns) > options.max_width
 
         if is_cramped():
-            start = "".join(os.path.commonprefix(names).rpartition(".")[:2])
+            start = "".join(os.path.commonprefix(names).rpartition(".")[:2])  # noqa: RUF071
         while is_cramped() and len(columns) > 1:
             columns.pop()
         grid = table("tensor", *columns)
@@ -169,19 +169,23 @@ def validation(result: Validation, everything: bool = False) -> RenderableType:
         *result.checked.items(),
         ("verdict", badge(result.verdict)),
     ]
-    lists = {"missing": result.missing, "mismatched": result.mismatched, "unexpected": result.unexpected}
+    said = " ".join(item.message for item in result.findings)
+    unsaid = {kind: names for kind, names in _faults(result).items() if any(n not in said for n in names)}
     return _paragraphs(
         facts(overview),
         *map(finding, result.findings),
-        # A finding names its first few tensors itself.
-        *(_section(title, names, limit, "bold") for title, names in lists.items() if len(names) > 4),
+        *(_section(title, names, limit, "bold") for title, names in unsaid.items()),
         _mappings("names, checkpoint → model", result.mappings, limit),
         _section("not checked", result.not_checked, None, "dim", count=False),
     )
 
 
+def _faults(result: Validation) -> dict[str, list[str]]:
+    return {"missing": result.missing, "mismatched": result.mismatched, "unexpected": result.unexpected}
+
+
 def _tally(result: Validation) -> str:
-    faults = {"missing": result.missing, "mismatched": result.mismatched, "unexpected": result.unexpected}
+    faults = _faults(result)
     return ", ".join([f"{result.matched:,} fit", *(f"{len(v):,} {word}" for word, v in faults.items() if v)])
 
 
