@@ -7,7 +7,7 @@ import errno
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -82,16 +82,17 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-def children(folder: str) -> dict[str, Entry]:
-    """The entries of `folder` by name, sorted. Empty if there is no such folder."""
+def children(folder: str, wanted: Callable[[str], object] | None = None) -> dict[str, Entry]:
+    """The entries of `folder` (with `wanted` names) by name, sorted. Empty if there is no such folder."""
     try:
         if is_url(folder):
             with _remote(folder) as fs:
                 infos, itself = fs.ls(folder, detail=True), fs._strip_protocol(folder).rstrip("/")
             # A store lists a file, or the marker of a folder, as its own content.
             found = {name(key): info for info in infos if (key := info["name"].rstrip("/")) != itself}
-            return {key: _remote_entry(join(folder, key), found[key]) for key in sorted(found)}
-        return {key: entry for key in sorted(os.listdir(folder)) if (entry := stat(join(folder, key)))}
+            return {key: _remote_entry(join(folder, key), found[key]) for key in sorted(filter(wanted, found))}
+        names = sorted(filter(wanted, os.listdir(folder)))
+        return {key: entry for key in names if (entry := stat(join(folder, key)))}
     except (FileNotFoundError, NotADirectoryError):
         return {}
 

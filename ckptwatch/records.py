@@ -31,7 +31,11 @@ class Record:
         return json.dumps({"schema": SCHEMA, **self.to_dict()}, allow_nan=False, indent=2)
 
     def _repr_html_(self) -> str:
-        return _html(self)
+        return _html(self._in_notebook())
+
+    def _in_notebook(self) -> Any:
+        """What a notebook shows. A record with many fields picks some, as a dict."""
+        return self
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import json
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -35,6 +35,10 @@ def collect_weights(
 
     with unwinding_on_sigterm(), progress_bar("Writing") as progress:
         written = weights.collect_weights(checkpoint, tensors or None, output, key=key, progress=progress)
+    print_written(written, output, as_json)
+
+
+def print_written(written: Iterable[object], output: str, as_json: bool) -> None:
     folder, files = paths.normal(output), list(map(str, written))
     if as_json:
         print(json.dumps({"schema": SCHEMA, "directory": folder, "files": files}, indent=2))
@@ -66,7 +70,13 @@ def export(
 
     with unwinding_on_sigterm(), progress_bar("Writing") as progress:
         result = exporting.export(
-            checkpoint, output, tensors=tensors or None, dtype=dtype, tied_once=tied_once, key=key, progress=progress
+            checkpoint,
+            output,
+            tensors=tensors or None,
+            dtype=dtype,
+            tied_once=tied_once,
+            key=key,
+            progress=progress,
         )
     if as_json:
         print(result.to_json())

@@ -23,7 +23,7 @@ import re
 import shutil
 import tempfile
 import unicodedata
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -66,6 +66,17 @@ class Array:
                 self._write_header(file)
             file.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)
         self._written += values.size
+
+    def restart(self, shape: Sequence[int | None]) -> tuple[str, int]:
+        """Begin again in another shape. Returns a staged file with the values so far, and where they start."""
+        aside = os.path.join(os.path.dirname(self._path), paths.partial_name())
+        with as_output_error(self.facts["file"]):
+            open(self._path, "ab").close()
+            os.replace(self._path, aside)
+            start = os.path.getsize(aside) - self._written * self.dtype.itemsize
+        self.shape, self._written = tuple(int(size or 0) for size in shape), 0
+        self._grows = bool(shape) and shape[0] is None
+        return aside, start
 
     def finish(self) -> dict[str, Any]:
         if self._written != math.prod(self.shape):
@@ -136,6 +147,10 @@ class ArrayFolder:
         entry |= {"source_dtype": source_dtype or kind.name, **facts}
         self._arrays[name] = Array(os.path.join(self._stage, file), shape, kind, entry)
         return self._arrays[name]
+
+    def sort(self, key: Callable[[dict[str, Any]], Any]) -> None:
+        """Reorder the manifest and `paths`, by a key of each array's entry."""
+        self._arrays = dict(sorted(self._arrays.items(), key=lambda item: key(item[1].facts)))
 
     def _read_folder(self) -> None:
         found = paths.stat(self.folder)

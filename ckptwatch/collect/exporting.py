@@ -116,7 +116,9 @@ def _spare_source(checkpoint: Checkpoint, target: str) -> None:
     """Even an atomic replacement would lose whatever the export leaves out or rounds."""
     exists = os.path.exists(target)
     for file in checkpoint.contents.files:
-        if file.path == target or (exists and os.path.exists(file.path) and os.path.samefile(file.path, target)):
+        if file.path == target or (
+            exists and os.path.exists(file.path) and os.path.samefile(file.path, target)
+        ):
             raise OutputError(f"{paths.shown(target)} is the export's own source. Choose another name.")
 
 
@@ -183,6 +185,6 @@ def _refuse_overflow(name: str, values: np.ndarray, result: np.ndarray, target: 
         worst = float(lost[np.abs(lost).argmax()])
         fitting = next(cast for cast in reversed(CASTS) if abs(worst) <= DTYPES[cast].largest)
         raise OutputError(
-            f"Casting {name} to {target.name} would overflow: it holds {worst:.6g}, and {target.name} ends at "
+            f"Casting {name} to {target.name} would overflow: it holds {worst:.6g}, and that type ends at "
             f"{target.largest:.6g}. Nothing was written. Use {fitting}, or leave the tensor out."
         )

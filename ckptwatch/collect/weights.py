@@ -63,7 +63,9 @@ def _require_whole(tensors: dict[str, Tensor]) -> None:
         if tensor.unreadable:
             raise CheckpointError(f"Cannot read {name}: {tensor.unreadable}.")
         if tensor.shard and tensor.shard.whole != tensor.shape:
-            raise CheckpointError(f"{name} is one rank's shard. Gather the full state_dict, or use a saved one.")
+            raise CheckpointError(
+                f"{name} is one rank's shard. Gather the full state_dict, or use a saved one."
+            )
 
 
 def write_weights(

@@ -1,0 +1,1 @@
+"""Say what a checkpoint holds: from its headers (`summarize`), and from its values too (`inspect`)."""
