@@ -1,0 +1,74 @@
+"""Which layers a bounded display shows, and how far each has moved."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from ckptwatch.names import natural_key, plain_name
+from ckptwatch.snapshot import Snapshot
+
+T = TypeVar("T")
+
+Norms = dict[str, float]
+"""Each tensor's L2 norm, by its plain name."""
+
+
+def norms_of(snapshot: Snapshot) -> Norms:
+    return {plain_name(name): stats.norm for name, stats in snapshot.tensors.items()}
+
+
+def relative(distance: float | None, norm: float | None) -> float | None:
+    """‖now − baseline‖ / ‖baseline‖. A move away from all zeros has none."""
+    if distance is None or norm is None:
+        return None
+    return 0.0 if not distance else distance / norm if 0 < norm < math.inf else None
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, evenly spaced, the first and the last among them."""
+    if len(items) <= count:
+        return list(items)
+    return [items[-1 - i * (len(items) - 1) // max(count - 1, 1)] for i in range(count)][::-1]
+
+
+def representatives(snapshot: Snapshot, count: int) -> list[str]:
+    """Trained tensors before frozen ones and buffers, and matrices before vectors, from all depths."""
+    tiers: list[list[str]] = [[] for _ in range(5)]
+    for name, stats in snapshot.tensors.items():
+        if name in snapshot.weights:
+            parameter = (snapshot.parameters or {}).get(name)
+            tiers[2 * bool(parameter and not parameter.requires_grad) + (not stats.is_matrix)].append(name)
+        elif stats.scanned and stats.numel and stats.is_float and name not in snapshot.ties:
+            tiers[-1].append(name)
+    chosen: list[str] = []
+    for tier in tiers:
+        chosen += spread(tier, count - len(chosen))
+    return sorted(chosen, key=natural_key)
+
+
+def bands(names: Iterable[str], limit: int) -> dict[str, list[str]]:
+    """The names in natural order, in at most `limit` labelled groups that follow the model's modules."""
+    parts = [name.split(".") for name in sorted(names, key=natural_key)]
+    groups: dict[str, list[str]] = {}
+    for depth in range(1, max(map(len, parts), default=0) + 1):
+        finer: dict[str, list[str]] = {}
+        for part in parts:
+            finer.setdefault(".".join(part[:depth]), []).append(".".join(part))
+        if len(finer) > limit:
+            return groups if len(groups) > limit // 4 else _joined(finer, limit)
+        groups = finer
+    return groups
+
+
+def _joined(groups: dict[str, list[str]], limit: int) -> dict[str, list[str]]:
+    labels, size = list(groups), math.ceil(len(groups) / limit)
+    runs = [labels[start : start + size] for start in range(0, len(labels), size)]
+    return {_span(run[0], run[-1]): [name for label in run for name in groups[label]] for run in runs}
+
+
+def _span(first: str, last: str) -> str:
+    shared = os.path.commonprefix([first, last]).rfind(".") + 1
+    return first if first == last else f"{first} to {last[shared:]}"

@@ -1,0 +1,179 @@
+"""Two small PNG images: TensorBoard's first tab shows images, but no text and no heat maps."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ckptwatch import paths
+from ckptwatch.findings import RANK, SavedFile
+from ckptwatch.names import listing
+from ckptwatch.report.heat import HeatMap
+from ckptwatch.report.story import Story
+
+RAMP = ("#eef4f8", "#b5d6e6", "#62a6cc", "#2a69a8", "#14284f")
+"""From little change to much. Red and amber are left for findings."""
+_COLOURS = {"ok": "#1a7f4b", "warning": "#b26a00", "unchecked": "#6b4fbb", "error": "#c62828"}
+_GREY = "#5b6470"
+
+# The heat map has a palette, which makes it several times quicker to encode: greys for text, the ramp, marks.
+_GREYS, _SHADES = 8, 40
+_WHITE, _UNKNOWN, _MARKS = 0, 1, _GREYS + _SHADES
+_WIDTH, _LEFT, _RIGHT, _TOP, _HEIGHT = 720, 290, 712, 58, 448
+
+
+@functools.lru_cache(maxsize=4)
+def glance(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> bytes:
+    image = Image.new("RGB", (600, 400), "white")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 0, 600, 72), _COLOURS[verdict])
+    draw.text((20, 36), _fitted(headline, 34, 560), "white", _font(34), "lm")
+    top = 90
+    for label, value in rows:
+        draw.text((20, top), label, _GREY, _font(20))
+        lines = _wrapped(value, 26, 560)
+        draw.multiline_text((20, top + 26), "\n".join(lines), "black", _font(26))
+        top += 42 + 30 * len(lines)
+    return _png(image)
+
+
+def answers(story: Story, resume_from: SavedFile | None) -> bytes:
+    rows = []
+    if cause := story.cause:
+        rows.append((f"{cause.rule} in", listing(cause.tensors, 1) or "the model as a whole"))
+    if omen := story.omen:
+        rows.append(
+            (f"Earlier, at step {omen.step:,}: {omen.rule} in", listing(omen.tensors, 1) or "the model")
+        )
+    if not cause:
+        headline = "Some saves were not checked" if story.unchecked else "No faults so far"
+        return glance(story.verdict, headline, (("The file to resume from is in the Text tab", ""),))
+    if resume_from:
+        rows.append((f"Resume from step {resume_from.step:,}", paths.shown(resume_from.path)))
+    else:
+        rows.append(("Resume from", "No good save is on disk"))
+    return glance(story.verdict, story.headline, tuple(rows))
+
+
+def heat_map(heat: HeatMap) -> bytes:
+    change = np.array([column.change for column in heat.columns]).T
+    severity = np.array([column.severity for column in heat.columns]).T
+    low, high = _decades(change)
+    rows, columns = change.shape
+    tall, wide = _HEIGHT // max(rows, 12), min((_RIGHT - _LEFT) // columns, 60)
+    canvas = _frame(tuple(heat.labels), tall).copy()
+    with np.errstate(all="ignore"):
+        shade = np.clip((np.log10(change) - low) / (high - low), 0, 1) * (_SHADES - 1) + _GREYS
+    cells = np.where(np.isnan(change), _UNKNOWN, np.where(change == 0, _WHITE, shade)).astype(np.uint8)
+    cells = np.vstack([cells, np.full(columns, _WHITE, np.uint8)])
+    grid = cells.repeat(tall, 0).repeat(wide, 1)
+    for rank in RANK["warning"], RANK["unchecked"], RANK["error"]:
+        if (marked := severity == rank).any():
+            tiles = np.tile(_mark(rank, tall, wide), severity.shape)
+            np.copyto(grid, tiles, where=marked.repeat(tall, 0).repeat(wide, 1) & (tiles != 255))
+    canvas[_TOP : _TOP + grid.shape[0], _LEFT : _LEFT + grid.shape[1]] = grid
+    for at in range(columns - 1, -1, -math.ceil(100 / wide)):
+        _write(canvas, f"{heat.columns[at].last_step:,}", _LEFT + wide * at + wide // 2, -22, 0.5)
+    _write(canvas, f"1e{low}", _LEFT + 44, 28, 1)
+    _write(canvas, f"1e{high}", _LEFT + 176, 28, 0)
+    image = Image.fromarray(canvas)
+    image.putpalette(_palette())
+    return _png(image)
+
+
+def _decades(change: np.ndarray) -> tuple[int, int]:
+    known = change[np.isfinite(change) & (change > 0)]
+    if not known.size:
+        return -4, 0
+    high = min(math.ceil(math.log10(known.max())), 1)
+    return max(min(math.floor(math.log10(known.min())), high - 1), high - 6), high
+
+
+@functools.lru_cache(maxsize=2)
+def _frame(labels: tuple[str, ...], tall: int) -> np.ndarray:
+    """What stays the same from save to save: the title, the legend and the rows' names."""
+    canvas = np.zeros((_TOP + tall * (len(labels) + 1) + 28, _WIDTH), np.uint8)
+    _write(canvas, "Relative change since the last good save, by layer and step", 8, 4, 0)
+    canvas[31:45, _LEFT + 50 : _LEFT + 170] = np.arange(120) * _SHADES // 120 + _GREYS
+    for left, level in ((_LEFT + 236, "warning"), (_LEFT + 336, "error")):
+        canvas[30:46, left : left + 16] = _mark(RANK[level], 16, 16) % 255
+        _write(canvas, level, left + 20, 28, 0)
+    size = min(tall - 1, 18)
+    for row, label in enumerate([*labels, "verdict"]):
+        top = _TOP + row * tall + (tall - size) // 2 - 2
+        _write(canvas, _fitted(label, size, _LEFT - 12), _LEFT - 6, top, 1, size)
+    return canvas
+
+
+@functools.lru_cache(maxsize=8)
+def _mark(rank: int, tall: int, wide: int) -> np.ndarray:
+    """A cell with a cross for an error, a triangle for a warning, or a ring; 255 is see-through."""
+    image = Image.new("L", (wide, tall), 255)
+    draw, x, y, r = ImageDraw.Draw(image), wide // 2, tall // 2, min(tall // 2 - 2, wide // 2 - 1, 7)
+    if rank == RANK["error"]:
+        draw.rectangle((0, 0, wide, tall), _MARKS + rank)
+        draw.line((x - r, y - r, x + r, y + r), _WHITE, 2)
+        draw.line((x - r, y + r, x + r, y - r), _WHITE, 2)
+    elif rank == RANK["warning"]:
+        draw.polygon((x - r - 1, y + r, x + r + 1, y + r, x, y - r - 1), _MARKS + rank, _GREYS - 1)
+    else:
+        draw.ellipse((x - r, y - r, x + r, y + r), None, _MARKS + rank, 2)
+    return np.asarray(image)
+
+
+@functools.cache
+def _palette() -> bytes:
+    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in RAMP])
+    places = np.linspace(0, len(RAMP) - 1, _SHADES)
+    ramp = np.array([np.interp(places, range(len(RAMP)), channel) for channel in stops.T]).T
+    greys = np.linspace(255, 30, _GREYS).repeat(3)
+    marks = "".join(colour[1:] for colour in ("#ffffff", "#ffb300", _COLOURS["unchecked"], _COLOURS["error"]))
+    return np.concatenate([greys, ramp.ravel()]).astype(np.uint8).tobytes() + bytes.fromhex(marks)
+
+
+def _write(canvas: np.ndarray, text: str, x: int, top: int, anchor: float, size: int = 16) -> None:
+    ink = _ink(text, size)
+    left = max(0, min(round(x - anchor * ink.shape[1]), _WIDTH - ink.shape[1]))
+    area = canvas[top:, left:][: ink.shape[0], : ink.shape[1]]
+    np.maximum(area, ink[: area.shape[0], : area.shape[1]], out=area)
+
+
+@functools.lru_cache(maxsize=128)
+def _ink(text: str, size: int) -> np.ndarray:
+    image = Image.new("L", (math.ceil(_font(size).getlength(text)) + 1, size + 5))
+    ImageDraw.Draw(image).text((0, 0), text, 255, _font(size))
+    return np.asarray(image) // (256 // _GREYS)
+
+
+def _fitted(text: str, size: int, width: int) -> str:
+    """The end of `text`, as much as fits. The font has only ASCII for sure."""
+    text = ascii(text[-200:])[1:-1].replace("\\\\", "\\")
+    while (length := _font(size).getlength(text)) > width:
+        text = "..." + text[max(4, int(len(text) * (1 - width / length)) + 3) :]
+    return text
+
+
+def _wrapped(text: str, size: int, width: int) -> list[str]:
+    text = _fitted(text, size, 2 * width - 2 * size)
+    if (length := _font(size).getlength(text)) <= width:
+        return [text]
+    cut = int(len(text) * width / length)
+    while _font(size).getlength(text[:cut]) > width:
+        cut -= 1
+    return [text[:cut], text[cut:]]
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
+
+
+def _png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=3)
+    return file.getvalue()

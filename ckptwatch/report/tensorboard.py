@@ -1,0 +1,194 @@
+"""One save after another, as TensorBoard events. docs/reviewing.md lists the tags."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ckptwatch.findings import RANK, Report, SavedFile
+from ckptwatch.names import plain_name, printable
+from ckptwatch.report import markdown, pictures
+from ckptwatch.report.events import Batch, FolderWriter
+from ckptwatch.report.heat import COLUMNS, HeatMap
+from ckptwatch.report.layers import Norms, norms_of, relative, representatives, spread
+from ckptwatch.report.story import Story
+from ckptwatch.snapshot import Capture, Snapshot
+
+if TYPE_CHECKING:
+    from ckptwatch.history import History
+
+__all__ = ["Board", "FolderWriter", "overview"]
+
+_NAMED = 32
+"""How many tensors, and how many activations, get tags because a finding names them."""
+_NAMED_PER_FINDING = 4
+_REPLAYED_TENSORS = 50_000
+"""A resume reads about this many tensors' statistics from the history, twice at most."""
+
+
+def overview(report: Report) -> dict[str, float]:
+    """The scalars by tag. The verdict is 0 for ok, 1 for a warning, 2 for unchecked and 3 for an error."""
+    severities = [finding.severity for finding in report.findings]
+    values = {
+        "verdict": RANK[report.verdict],
+        "errors": severities.count("error"),
+        "warnings": severities.count("warning"),
+        "non_finite": report.non_finite,
+        "global_norm": report.global_norm,
+        "global_change": report.global_change,
+    }
+    return {f"ckptwatch/{k}": float(v) for k, v in values.items() if v is not None and math.isfinite(v)}
+
+
+class Board:
+    """`add_event` takes an `Event` proto: it is the logger's own writer, or a `FolderWriter`'s."""
+
+    def __init__(self, add_event: Callable[[Any], object], max_layers: int) -> None:
+        self.add_event = add_event
+        self._tensors, self._activations = _Tags(max_layers), _Tags(max_layers // 2)
+        self._stories: dict[str | None, Story] = {}
+        self._norms: dict[str | None, Norms] = {}
+        """Of the saves that the next one's change may refer to."""
+        self._heat: HeatMap | None = None
+        self._names: list[str] = []
+        self._broken: set[str] = set()
+
+    def log(self, report: Report, snapshot: Snapshot, resume_from: SavedFile | None = None) -> None:
+        """Write one save. For one that is already written, only what its findings decide."""
+        batch = _overview(report)
+        if report.id not in self._stories:
+            self._follow(report, snapshot)
+            self._layers(batch, snapshot)
+        elif self._heat:
+            self._heat.revise(report)
+        self._tell(report)
+        self._conclude(batch, report, resume_from)
+        self.add_event(batch.event)
+
+    def replay(self, history: History) -> None:
+        """Write the current branch: every save's overview, and the layers of a bounded number of saves."""
+        for report, snapshot in self._retrace(history, arrays=True):
+            batch = _overview(report)
+            self._layers(batch, snapshot)
+            if report is history.branch[-1]:
+                self._conclude(batch, report, history.on_disk(history.good()))
+            elif any(episode.saves == 1 for episode in self._stories[report.id].ongoing):
+                batch.text("ckptwatch/findings", markdown.findings(report))
+            self.add_event(batch.event)
+
+    def prime(self, history: History) -> None:
+        """Go on from the current branch, whose events the folder already has."""
+        for _ in self._retrace(history, arrays=False):
+            pass
+
+    def _retrace(self, history: History, arrays: bool) -> Iterator[tuple[Report, Snapshot]]:
+        self._stories, self._heat = {}, None
+        for report in history.branch:
+            self._tell(report)
+        if not history.branch:
+            return
+        story, good = self._stories[history.branch[-1].id], next(history.good(), history.branch[-1])
+        count = _REPLAYED_TENSORS // max(len(history.snapshot(good.id, arrays=False).tensors), 1)
+        sampled = (*spread(history.branch, min(count, COLUMNS)), good, story.first_error, story.first_warning)
+        detailed = {report.id for report in sampled if report}
+        for report in history.branch:
+            snapshot = Snapshot()
+            if report.id in detailed:
+                snapshot = history.snapshot(report.id, arrays)
+                if snapshot.baseline in history.reports and snapshot.baseline not in self._norms:
+                    self._norms[snapshot.baseline] = norms_of(history.snapshot(snapshot.baseline, False))
+                self._follow(report, snapshot)
+            yield report, snapshot
+
+    def _tell(self, report: Report) -> None:
+        self._stories[report.id] = self._stories.get(report.parent, Story()).after(report)
+
+    def _follow(self, report: Report, snapshot: Snapshot) -> None:
+        """Take in a new save: which layers have tags, the heat map, and the norms for the next change."""
+        named = [name for finding in report.findings for name in finding.tensors[:_NAMED_PER_FINDING]]
+        if snapshot.scanned:
+            if self._names != (names := list(snapshot.tensors)):
+                self._names = names
+                self._tensors.choose(representatives(snapshot, self._tensors.count))
+            self._tensors.name(name for name in named if name in snapshot.tensors)
+            if snapshot.weights and not (self._heat and self._heat.fits(snapshot)):
+                self._heat = HeatMap(snapshot)
+            self._norms = {snapshot.baseline: self._norms.get(snapshot.baseline, {})}
+            self._norms[report.id] = norms_of(snapshot)
+        if snapshot.capture:
+            self._activations.choose(spread(list(snapshot.capture.layers), self._activations.count))
+            self._activations.name(name for name in named if name in snapshot.capture.layers)
+        if self._heat:
+            self._heat.add(_step(report), report, snapshot, self._norms.get(snapshot.baseline, {}))
+
+    def _layers(self, batch: Batch, snapshot: Snapshot) -> None:
+        baseline = self._norms.get(snapshot.baseline, {})
+        for plain, tag in self._tensors.tags.items():
+            name = snapshot.counterpart(plain)
+            if name is None or not (stats := snapshot.tensors[name]).scanned:
+                continue
+            change = relative(snapshot.changes.get(name), baseline.get(plain))
+            batch.scalar(f"ckptwatch_change/{tag}", change)
+            if stats.mean is not None:
+                batch.scalar(f"ckptwatch_weights/{tag}/rms", stats.rms)
+                batch.scalar(f"ckptwatch_weights/{tag}/abs_max", stats.abs_max)
+            if stats.non_finite or tag in self._broken:
+                self._broken.add(tag)
+                batch.scalar(f"ckptwatch_weights/{tag}/non_finite", stats.non_finite)
+            batch.histogram(f"ckptwatch_weights/{tag}/values", stats)
+            if spectrum := snapshot.spectra.get(name):
+                batch.scalar(f"ckptwatch_spectra/{tag}/norm", spectrum.norm)
+                batch.scalar(f"ckptwatch_spectra/{tag}/stable_rank", spectrum.stable_rank)
+        if snapshot.capture:
+            self._outputs(batch, snapshot.capture)
+
+    def _outputs(self, batch: Batch, capture: Capture) -> None:
+        for name, layer in capture.layers.items():
+            if tag := self._activations.tags.get(plain_name(name)):
+                prefix = f"ckptwatch_outputs/{tag}"
+                batch.scalar(f"{prefix}/rms", layer.scale)
+                batch.scalar(f"{prefix}/abs_max", layer.peak)
+                batch.scalar(f"{prefix}/dead", relative(layer.dead, layer.units))
+                batch.scalar(f"{prefix}/saturated", layer.saturated)
+                batch.scalar(f"{prefix}/non_finite", layer.stats.non_finite or None)
+                batch.histogram(f"{prefix}/values", layer.stats)
+
+    def _conclude(self, batch: Batch, report: Report, resume_from: SavedFile | None) -> None:
+        story = self._stories[report.id]
+        batch.text("ckptwatch/answers", markdown.answers(story, resume_from))
+        batch.text("ckptwatch/findings", markdown.findings(report))
+        batch.image("ckptwatch/at_a_glance", pictures.answers(story, resume_from))
+        if self._heat and self._heat.columns:
+            batch.image("ckptwatch/change_by_layer", pictures.heat_map(self._heat))
+
+
+class _Tags:
+    """The layers that have tags, by plain name. None is ever dropped, so admission is what is bounded."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.tags: dict[str, str] = {}
+        self._chosen, self._named = count, _NAMED
+
+    def choose(self, names: Iterable[str]) -> None:
+        self._chosen -= self._admit(names, self._chosen)
+
+    def name(self, names: Iterable[str]) -> None:
+        self._named -= self._admit(names, self._named)
+
+    def _admit(self, names: Iterable[str], room: int) -> int:
+        new = [name for name in dict.fromkeys(map(plain_name, names)) if name not in self.tags][:room]
+        self.tags.update((name, printable(name)) for name in new)
+        return len(new)
+
+
+def _step(report: Report) -> int:
+    return report.step if report.logger_step is None else report.logger_step
+
+
+def _overview(report: Report) -> Batch:
+    batch = Batch(_step(report), report.time)
+    for tag, value in overview(report).items():
+        batch.scalar(tag, value)
+    return batch
