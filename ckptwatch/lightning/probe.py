@@ -119,7 +119,9 @@ class Probe:
         if recorder.failure:
             self._failure = f"No input could be remembered: {recorder.failure}"
         elif not self._replay:
-            self._failure = "No watched module was seen being called in a training step. Pass probe= to run them."
+            self._failure = (
+                "No watched module was seen being called in a training step. Pass probe= to run them."
+            )
 
     def _run(self, trainer: Any, pl_module: Any, weights: str, folder: str | None) -> Capture:
         replay = self._replay
@@ -129,7 +131,9 @@ class Probe:
         with Arrays(folder, self._limits.max_arrays_mb * 1e6, facts) as arrays:
             with _as_in_training(trainer, pl_module), observer.watching(arrays):
                 if replay:
-                    replay.run(pl_module, observer.returned)
+                    # What a generator feeds to a discriminator is an output all the same.
+                    alone = len(trainer.optimizers) < 2
+                    replay.run(pl_module, lambda m, out, hidden: observer.returned(m, out, hidden and alone))
                 elif self._probe:
                     observer.returned(pl_module, self._probe(pl_module))
             capture = observer.capture()
@@ -189,9 +193,6 @@ def _as_in_training(trainer: Any, pl_module: Any) -> Iterator[None]:
         # Casts cached without gradients would be reused by a training step that is under way.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        # The fused attention is for inference: it skips submodules and drops padding.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 

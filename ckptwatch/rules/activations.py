@@ -127,7 +127,7 @@ def _dead_share(layer: Activation) -> float | None:
 class Saturation(Rule):
     """Most values of a tanh, a sigmoid, a ReLU6 or a recurrent layer have moved to the function's flat ends.
 
-    As with dead units, the change must be abrupt or nearly complete. A model's final sigmoid may grow confident.
+    As with dead units, the change must be abrupt or nearly complete. A model's final sigmoid passes.
     """
 
     name = "saturation"

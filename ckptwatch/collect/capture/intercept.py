@@ -107,6 +107,6 @@ def is_compiled(function: Any) -> bool:
 
 
 def has_compiled_step(model: nn.Module) -> bool:
-    """Whether compiled code other than `forward` calls the model's modules, and would trace an interceptor."""
+    """Whether compiled code other than `forward` calls the model's modules, and would trace a tap."""
     scopes = [vars(model), *(vars(cls) for cls in type(model).__mro__)]
     return any(is_compiled(item) for scope in scopes for key, item in scope.items() if key != "forward")

@@ -28,6 +28,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # The fused attention is for inference: it skips submodules and drops padding.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         # Not `eval()`: overrides of `train()` do things that don't undo exactly, such as merging adapters.
         for module, training in flags:
             stack.callback(setattr, module, "training", training)

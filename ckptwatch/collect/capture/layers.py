@@ -50,7 +50,7 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def choose(model: nn.Module, patterns: Patterns | None) -> dict[str, nn.Module]:
     """The modules that match, pattern by pattern; all for None. Lists and dicts of modules never run."""
-    layers = {name: module for name, module in named_layers(model).items() if _has_forward(module)}
+    layers = {name: module for name, module in named_layers(model).items() if has_forward(module)}
     chosen: dict[str, nn.Module] = {}
     for pattern in ["*"] if patterns is None else as_patterns(patterns):
         first_names: dict[int, str] = {}
@@ -62,10 +62,9 @@ def choose(model: nn.Module, patterns: Patterns | None) -> dict[str, nn.Module]:
     return chosen
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return "forward" in vars(module) or any(
-        "forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module
-    )
+def has_forward(module: nn.Module) -> bool:
+    own = [cls for cls in type(module).__mro__ if cls is not nn.Module and cls.__name__ != "LightningModule"]
+    return any("forward" in vars(scope) for scope in (module, *own))
 
 
 @contextlib.contextmanager

@@ -57,12 +57,14 @@ class Observer:
         if self._failure:
             raise self._failure
 
-    def returned(self, module: nn.Module, result: Any) -> None:
-        """Note what one of the outermost modules returned."""
+    def returned(self, module: nn.Module, result: Any, hidden: bool = False) -> None:
+        """Note what one of the outermost modules returned. If `hidden`, that is no output of the model."""
         tensors = [tensor for _, tensor in named_tensors(result)]
         if tensors:
             self._finite_result = not is_broken(result)
-        if next(module.parameters(), None) is not None:
+        if hidden:
+            self._spy.weight_uses += 1
+        elif next(module.parameters(), None) is not None:
             for tensor in tensors:
                 self._returned.update(self._gated.get(tensor if tensor._base is None else tensor._base, ()))
 

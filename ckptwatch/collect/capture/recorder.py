@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from ckptwatch.errors import ModelError
 
 _SAME_VALUES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
 """Autograd nodes that change only the shape or the type."""
+_MOST_NODES = 200
+"""How far back the autograd graph is searched for the calls that an argument stems from."""
 
 
 class Recorder:
@@ -36,6 +39,7 @@ class Recorder:
         self._tensors: dict[str, torch.Tensor] = {}
         self._results: dict[tuple[Any, int], tuple[int, str]] = {}
         self._cut: tuple[int, int] | None = None
+        self._sources: dict[int, set[int]] = {}
 
     @property
     def has_all_layers(self) -> bool:
@@ -67,6 +71,9 @@ class Recorder:
         watched = self._watched_in(name)
         # Only what has a gradient can be told as a later call's input.
         trains = any(parameter.requires_grad for parameter in self._model.get_submodule(name).parameters())
+        sources = self._trace(list(tensors.values()))
+        if trains:
+            self._mark_hidden(sources)
         if not (watched or trains or slots):
             return None
         values = [tensor for key, tensor in tensors.items() if key not in slots]
@@ -74,7 +81,7 @@ class Recorder:
         number = len(self._calls)
         args, kwargs = mapped((args, kwargs), lambda tensor: slots[id(tensor)])
         self._calls[number] = Call(name, args, kwargs, _autocast_in_force())
-        self._unseen -= watched
+        self._unseen, self._sources[number] = self._unseen - watched, sources
         return functools.partial(self._note_result, number)
 
     def _watched_in(self, name: str) -> set[int]:
@@ -84,6 +91,25 @@ class Recorder:
         for path, tensor in named_tensors(result):
             if tensor.grad_fn is not None and not tensor.is_nested:
                 self._results[tensor.grad_fn, tensor.output_nr] = (number, path)
+
+    def _trace(self, tensors: list[torch.Tensor]) -> set[int]:
+        """The calls that `tensors` stem from. Notes the nonlinearities that were applied to their results."""
+        found, edges = set(), [("", (tensor.grad_fn, tensor.output_nr)) for tensor in tensors]
+        for step, edge in itertools.islice(edges, _MOST_NODES):  # The list grows as it is read.
+            if edge in self._results:
+                number, path = self._results[edge]
+                found.add(number)
+                if step in STEPS:
+                    self._calls[number].then[path] = step
+            elif edge[0] is not None:
+                edges += [(edge[0].name(), earlier) for earlier in edge[0].next_functions]
+        return found
+
+    def _mark_hidden(self, numbers: set[int]) -> None:
+        for number in numbers:
+            if not self._calls[number].hidden:
+                self._calls[number].hidden = True
+                self._mark_hidden(self._sources[number])
 
     def _reference(self, tensor: torch.Tensor) -> Slot | None:
         if id(tensor) in self._parameters:
@@ -108,8 +134,8 @@ class Recorder:
             values = [tensor.detach()[:kept] if tensor.shape[:1] == (whole,) else tensor for tensor in values]
         if _size(values) > self._left:
             raise ModelError(
-                f"The input of {name or 'the model'} takes {_size(values) / 1e6:.3g} MB, more than is left of "
-                "activations.max_input_mb. Raise that in the policy, or pass probe=."
+                f"The input of {name or 'the model'} takes {_size(values) / 1e6:.3g} MB, more than is left "
+                "of activations.max_input_mb. Raise that in the policy, or pass probe=."
             )
         self._left -= _size(values)
         slots = []

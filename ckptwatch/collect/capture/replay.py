@@ -48,13 +48,17 @@ class Slot:
     dtype: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     module: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     autocast: tuple[str, str] | None
     """The device type and the dtype."""
+    then: dict[str, str] = field(default_factory=dict)
+    """Which of `STEPS` was applied to the result's tensor at each path."""
+    hidden: bool = False
+    """The result went on into a module that is trained."""
 
     @property
     def slots(self) -> list[Slot]:
@@ -80,7 +84,7 @@ class Replay:
         outermost = {unwrapped(call.module) for call in self.calls.values()}
         return layer in self.layers or any(not name or matcher(name)(layer) for name in outermost)
 
-    def run(self, model: nn.Module, returned: Callable[[nn.Module, Any], object]) -> None:
+    def run(self, model: nn.Module, returned: Callable[[nn.Module, Any, bool], object]) -> None:
         devices = (tensor.device for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_cpu)
         device = next(devices, torch.device("cpu"))
         wanted = {(slot.call, slot.path) for call in self.calls.values() for slot in call.slots}
@@ -98,16 +102,16 @@ class Replay:
             args, kwargs = mapped((call.args, call.kwargs), fill, Slot)
             with _autocast(call):
                 result = module(*args, **kwargs)
-            returned(module, result)
-            results.update({(number, at): item for at, item in named_tensors(result) if (number, at) in wanted})
+            gated = [STEPS[call.then[at]](item) for at, item in named_tensors(result) if at in call.then]
+            returned(module, (result, gated), call.hidden)
+            results.update(
+                {(number, at): item for at, item in named_tensors(result) if (number, at) in wanted}
+            )
 
     def to_bytes(self) -> bytes | None:
         """A safetensors file, or None if an argument is of a class that only pickle could store."""
         try:
-            calls = [
-                [number, call.module, _encoded(call.args), _encoded(call.kwargs), call.autocast]
-                for number, call in self.calls.items()
-            ]
+            calls = [[number, _encoded(tuple(vars(call).values()))] for number, call in self.calls.items()]
             plan = json.dumps({"format": _FORMAT, "calls": calls, "layers": self.layers})
             return bytes(safetensors.torch.save(self.tensors, {"plan": plan}))
         except (TypeError, ValueError, KeyError):
@@ -120,10 +124,7 @@ class Replay:
         plan = json.loads(header["__metadata__"]["plan"])
         if plan["format"] != _FORMAT:
             raise ValueError(f"its format is {plan['format']!r}")
-        calls = {
-            number: Call(module, _decoded(args), _decoded(kwargs), autocast and tuple(autocast))
-            for number, module, args, kwargs, autocast in plan["calls"]
-        }
+        calls = {number: Call(*_decoded(fields)) for number, fields in plan["calls"]}
         return cls(calls, tensors, plan["layers"])
 
 
