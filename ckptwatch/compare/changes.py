@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptwatch.compare.matching import Renaming
 from ckptwatch.records import Record
@@ -80,3 +80,7 @@ class Difference(Record):
     not_checked: list[str]
     tensors: list[Change]
     """The shared tensors of equal shape, the most changed first."""
+    run: str | None = None
+    """The id of the run whose saves were compared."""
+    other_runs: list[str] = field(default_factory=list)
+    """Runs in the same folder."""

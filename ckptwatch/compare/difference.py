@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptwatch.checkpoint import Checkpoint, Source, Tensor, open_checkpoint
 from ckptwatch.checkpoint.tensor import ties_among
@@ -64,6 +65,8 @@ def diff(
     if steps is None:
         first, second = open_checkpoint(a, key), open_checkpoint(b, key if other_key is None else other_key)
         return _of_checkpoints(first, second, tensors, Meter(progress, cancelled))
+    if not isinstance(a, str | os.PathLike):
+        raise UsageError("With steps, name the run by its history folder.")
     if key is not None or other_key is not None:
         raise UsageError("A history holds one set of weights per save. Leave out the key.")
     if not isinstance(steps, tuple | list) or len(steps) != 2 or not all(isinstance(s, int) for s in steps):
@@ -84,7 +87,7 @@ def _of_checkpoints(a: Checkpoint, b: Checkpoint, patterns: Patterns | None, met
     a.require_intact(name for name, _ in work)
     b.require_intact(name for _, name in work)
     measured = [_exact(names, *pair, gaps.get(sources[names])) for names, pair in pairs.items()]
-    return _assemble(first, second, matching, measured, estimate=False)
+    return _assemble(first, second, matching, measured)
 
 
 def _weights_of(checkpoint: Checkpoint) -> _Weights:
@@ -103,16 +106,25 @@ def _obstacle(a: Tensor, b: Tensor) -> str | None:
     return a.unreadable or b.unreadable
 
 
+def _unmeasured(names: Pair, shape: tuple[int, ...], dtype: str, other_dtype: str) -> Change:
+    return Change(names[0], names[1], None, None, None, None, None, "unchecked", shape, dtype, other_dtype)
+
+
 def _exact(names: Pair, a: Tensor, b: Tensor, gap: Gap | None) -> _Measured:
-    kind = (a.shape, a.stored_dtype.name, b.stored_dtype.name)
+    change = _unmeasured(names, a.shape, a.stored_dtype.name, b.stored_dtype.name)
     if gap is None:
-        return _Measured(Change(*names, None, None, None, None, None, "unchecked", *kind), 0, _obstacle(a, b))
-    fraction = gap.changed / a.numel if a.numel else 0.0
-    if gap.non_finite:
-        return _Measured(Change(*names, None, None, None, fraction, None, "non-finite", *kind))
-    status = "same" if not gap.changed else "changed" if gap.aa.value else "from-zero"
-    numbers = (gap.relative, gap.cosine, finite(gap.largest), fraction, finite(gap.dd.root))
-    return _Measured(Change(*names, *numbers, status, *kind), gap.aa.root)
+        return _Measured(change, doubt=_obstacle(a, b))
+    change = replace(change, changed_fraction=gap.changed / (a.numel or 1), status="non-finite")
+    if not gap.non_finite:
+        change = replace(
+            change,
+            rel_change=gap.relative,
+            cosine=gap.cosine,
+            max_abs_change=finite(gap.largest),
+            l2_change=finite(gap.dd.root),
+            status="same" if not gap.changed else "changed" if gap.aa.value else "from-zero",
+        )
+    return _Measured(change, gap.aa.root)
 
 
 def _of_saves(
@@ -141,32 +153,31 @@ def _of_saves(
     for x, y in pairs:
         measured.append(_estimated((x, y), a.tensors[x], b.tensors[y], recorded.get(y) if x == y else None))
         meter.advance(1)
-    others = history.other_runs if run is None else []
-    remarks = [f"Other runs in this folder, which --run picks: {listing(others)}."] if others else []
-    return _assemble(first, second, matching, measured, estimate=True, remarks=remarks)
+    result = _assemble(first, second, matching, measured)
+    return replace(result, estimate=True, run=history.run, other_runs=history.other_runs)
 
 
 def _estimated(names: Pair, a: TensorStats, b: TensorStats, recorded: float | None) -> _Measured:
-    kind, distance = (a.shape, a.dtype, b.dtype), a.distance(b)
+    change, distance = _unmeasured(names, a.shape, a.dtype, b.dtype), a.distance(b)
     distance = recorded if distance is None else distance
     if not (a.scanned and b.scanned):
-        status, doubt = "unchecked", "the values were not scanned"
-    elif (a.digest, a.dtype) == (b.digest, b.dtype) or (distance == 0 and a.dtype != b.dtype):
-        cosine = 1.0 if a.norm else None
-        return _Measured(Change(*names, 0.0, cosine, 0.0, 0.0, 0.0, "same", *kind), a.norm)
+        return _Measured(change, doubt="the values were not scanned")
+    # Digests are of the bits, so only the fingerprints can tell that a cast kept the values.
+    if a.digest == b.digest if a.dtype == b.dtype else distance == 0:
+        change = replace(change, rel_change=0.0, max_abs_change=0.0, changed_fraction=0.0, l2_change=0.0)
+        change = replace(change, status="same", cosine=1.0 if a.norm else None)
     elif a.non_finite or b.non_finite:
-        status, doubt = "non-finite", None
-    elif not a.norm:
-        status = "from-zero" if b.norm else "same"
-        numbers = (None if b.norm else 0.0, None, b.abs_max, 1 - (b.zeros or 0) / (b.numel or 1))
-        return _Measured(Change(*names, *numbers, finite(b.norm), status, *kind))
+        change = replace(change, status="non-finite")
+    elif b.norm and not a.norm:
+        change = replace(change, status="from-zero", l2_change=finite(b.norm))
     elif distance is None:
-        status = "changed" if a.dtype == b.dtype else "unchecked"
-        doubt = "the size of the change is unknown, since the history holds no fingerprint any more"
+        change = replace(change, status="changed" if a.dtype == b.dtype else "unchecked")
+        return _Measured(change, doubt="the history no longer holds the fingerprints to size the change")
     else:
-        relative, cosine = finite(distance / a.norm), a.cosine(b, distance)
-        return _Measured(Change(*names, relative, cosine, None, None, distance, "changed", *kind), a.norm)
-    return _Measured(Change(*names, None, None, None, None, None, status, *kind), 0, doubt)
+        relative = finite(distance / a.norm) if distance else 0.0
+        change = replace(change, status="changed", rel_change=relative, l2_change=distance)
+        change = replace(change, cosine=a.cosine(b, distance))
+    return _Measured(change, a.norm)
 
 
 def _match(a: _Weights, b: _Weights, patterns: Patterns | None) -> Matching:
@@ -197,14 +208,7 @@ def _comparable(a: _Weights, b: _Weights, matching: Matching) -> list[Pair]:
     return [(x, y) for x, y in matching.pairs.items() if a.shapes[x] == b.shapes[y]]
 
 
-def _assemble(
-    a: _Weights,
-    b: _Weights,
-    matching: Matching,
-    measured: list[_Measured],
-    estimate: bool,
-    remarks: Sequence[str] = (),
-) -> Difference:
+def _assemble(a: _Weights, b: _Weights, matching: Matching, measured: list[_Measured]) -> Difference:
     changes = sorted((item.change for item in measured), key=lambda c: (c.rank, natural_key(c.name)))
     defined = [change.rel_change for change in changes if change.rel_change is not None]
     reshaped = [
@@ -218,7 +222,7 @@ def _assemble(
     return Difference(
         a=a.side,
         b=b.side,
-        estimate=estimate,
+        estimate=False,
         identical=not apart and all(change.status == "same" for change in changes),
         median_change=statistics.median(defined) if defined else None,
         global_change=_global_change(a, measured),
@@ -229,7 +233,7 @@ def _assemble(
         ties=ties,
         mappings=renamings(matching.pairs.items()),
         ambiguous=matching.ambiguous,
-        not_checked=[*_doubts(measured), *remarks],
+        not_checked=_doubts(measured),
         tensors=changes,
     )
 

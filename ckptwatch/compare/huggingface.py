@@ -105,9 +105,7 @@ def build_base(checkpoint: Checkpoint, meta: bool, trust_remote_code: bool) -> A
             saved["num_labels"] = labels
         name = _TASKS.get(adapter.get("task_type") or "")
         name = name or (adapter.get("auto_mapping") or {}).get("base_model_class")
-        cls = (
-            getattr(transformers, name, None) if name in _TASKS.values() else known_class(transformers, name)
-        )
+        cls = getattr(transformers, str(name)) if name in _TASKS.values() else known_class(transformers, name)
         if meta:
             return from_saved(transformers, saved, folder, cls, trust_remote_code)
         config = _config(transformers, saved, folder, trust_remote_code)

@@ -101,7 +101,7 @@ class _Search:
         a, b = _by_plain_name(self.a), _by_plain_name(self.b)
         clashes = {key for side in (a, b) for key, names in side.items() if len(names) > 1}
         for key in sorted(clashes & a.keys() & b.keys()):
-            if not set(a[key]) & set(b[key]) and key not in (*a[key], *b[key]):
+            if not set(a[key]) & set(b[key]):
                 self.ambiguous.append(f"{listing(a[key])} could be {listing(b[key])}.")
         ours, theirs = (
             {name if key in clashes else key: name for key, names in side.items() for name in names}

@@ -79,7 +79,7 @@ def _without_weights(make: Callable[[], nn.Module]) -> nn.Module:
 def _parameters_on_meta() -> Iterator[None]:
     """Each parameter is swapped as it is registered, before anything initialises it."""
 
-    def swap(_module: nn.Module, _name: str, parameter: Any) -> nn.Parameter | None:
+    def swap(_module: nn.Module, _name: str, parameter: Any) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return None
         return swapped.setdefault(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))

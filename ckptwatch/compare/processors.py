@@ -25,6 +25,7 @@ from ckptwatch.rules.fit import BrokenProcessor, TokenizerMismatch
 _TOKENIZER_FILES = {"tokenizer_config.json", "tokenizer.json", "vocab.txt", "merges.txt"}
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _SMALL_FILE = re.compile(r"(?!.*\.index\.).*\.(json|txt|model|spm|codes|jinja|tiktoken|py)")
+_VOCABULARY = re.compile(r".*\.(model|spm|tiktoken)|.*vocab.*|(tokenizer|tekken)\.json")
 _LARGEST_FILE = 200_000_000
 _NEEDS_LIBRARY = re.compile(r"pip install|(need to|not|be) (have \w+ (or \w+ )?)?installed|is required to")
 _ROLES = ("eos_token_id", "bos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id")
@@ -100,8 +101,13 @@ def _attempt(what: str, load: Callable[[], Any], audit: Audit) -> Any:
 
 
 def _tokenizer(transformers: Any, folder: str, config: Any, trusted: bool) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
-    return _with_vocabulary(tokenizer, folder)
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
+    except ValueError as error:  # Where there is nothing to read, it asks for libraries to read it with.
+        if _NEEDS_LIBRARY.search(str(error)) and not any(map(_VOCABULARY.fullmatch, os.listdir(folder))):
+            raise FileNotFoundError("it has no vocabulary, such as tokenizer.json") from error
+        raise
+    return _with_vocabulary(loaded, folder)
 
 
 def _with_vocabulary(tokenizer: Any, folder: str) -> Any:
@@ -137,12 +143,17 @@ def check_tokens(checkpoint: Checkpoint, model: Any, tokenizer: Any, audit: Audi
             audit.add(TokenizerMismatch, Evidence(message, at_most="error" if grave else "warning"))
 
 
+def _text_config(config: Any) -> Any:
+    """A flat config is its own: asking for its decoder's would lose `decoder_start_token_id`."""
+    return config.get_text_config(decoder=True) if config.sub_configs else config
+
+
 def _embedding_rows(model: Any) -> int | None:
     with contextlib.suppress(NotImplementedError, AttributeError):
         embedding = model.get_input_embeddings()
         if isinstance(getattr(embedding, "base_layer", embedding), nn.Embedding):
             return int(embedding.weight.shape[0])
-    size = getattr(model.config.get_text_config(), "vocab_size", None)
+    size = getattr(_text_config(model.config), "vocab_size", None)
     sizes = {part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)}
     return size if size in sizes else None
 
@@ -166,11 +177,11 @@ def _id_fault(
     role: str, model: Any, generation: dict[str, Any], tokenizer: Any, rows: int | None
 ) -> tuple[str, bool] | None:
     """What is wrong with one special token, and whether that breaks the model."""
-    config = model.config.get_text_config(decoder=True)
+    config = model.config if _ids(getattr(model.config, role, None)) else _text_config(model.config)
     own, generating = _ids(getattr(config, role, None)), _ids(generation.get(role))
     # In a small model without a tokenizer, nobody has chosen the ids that the class has by default.
     unchosen = _ids(getattr(type(config), role, None)) if tokenizer is None else []
-    size = max(rows or 0, getattr(config, "vocab_size", None) or 0) if rows else None
+    size = max(rows or 0, getattr(_text_config(model.config), "vocab_size", None) or 0) if rows else None
     for file, ids in (("config.json", own), ("generation_config.json", generating)):
         if beyond := [index for index in ids if size and index >= size and index not in unchosen]:
             return f"{role} is {beyond[0]} in {file}, beyond the embedding's {size:,} rows.", True

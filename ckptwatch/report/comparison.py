@@ -38,7 +38,9 @@ def difference(result: Difference, top: int | None, by_name: bool = False) -> Re
     """`top` limits the table; None lists everything."""
     limit = None if top is None else _NAMES
     reshaped = [f"{item.name}  {list(item.shape)} → {list(item.other_shape)}" for item in result.reshaped]
-    overview = [
+    others = f" (others here, for --run: {listing(result.other_runs)})" if result.other_runs else ""
+    overview: list[tuple[str, RenderableType | None]] = [
+        ("run", result.run and result.run + others),
         ("A", _side(result.a)),
         ("B", _side(result.b)),
         ("shared", _shared(result)),
@@ -124,7 +126,7 @@ class _Ranking:
         grid.collapse_padding = True
         grid.columns[0].header = text(f"{start}*" if start else "tensor")
         for change in self.rows:
-            cells = [
+            cells: list[RenderableType] = [
                 _relative(change),
                 _cosine(change.cosine),
                 _amount(change.max_abs_change),
