@@ -11,6 +11,7 @@ from typing import Any
 
 from ckptwatch import paths
 from ckptwatch.checkpoint.file import File
+from ckptwatch.checkpoint.flat import flatten
 from ckptwatch.checkpoint.storage import Storage
 from ckptwatch.checkpoint.tensor import Tensor
 from ckptwatch.errors import CheckpointError, CkptWatchError, DamagedCheckpointError, LimitError
@@ -26,6 +27,8 @@ class Contents:
     files: list[File] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
     """Those that have a checksum."""
+    deferred: list[Tensor] = field(default_factory=list)
+    """Tensors with further storages, which take reads to find."""
     metadata: dict[str, Any] = field(default_factory=dict)
     damage: list[DamagedCheckpointError] = field(default_factory=list)
     """Damage that leaves the rest readable, such as an absent shard."""
@@ -38,6 +41,7 @@ class Contents:
         """Take over the files of `part`, whose root the caller places."""
         self.files += part.files
         self.storages += part.storages
+        self.deferred += part.deferred
         self.damage += part.damage
         self.duplicates += part.duplicates
 
@@ -86,14 +90,20 @@ class Checkpoint:
                 value = scalar(source.get(key))
                 if value is not None and 0 <= value < 1e18:
                     return int(value)
-        found = re.findall(pattern, paths.name(self.path or ""), re.IGNORECASE)
+        name = paths.name(self.path or "")
+        if re.match(
+            r"(pytorch_|adapter_|diffusion_pytorch_)?model\.", name
+        ):  # As in checkpoint-500/model.bin
+            name = f"{paths.name(paths.parent(self.path or ''))}/{name}"
+        found = re.findall(pattern, name, re.IGNORECASE)
         return int(found[-1]) if found else None
 
     def verify(self, names: Iterable[str] | None = None) -> list[DamagedCheckpointError]:
         """Check the checksums, of everything or of the named tensors. Cheap for what has been read."""
-        storages = self.contents.storages
-        if names is not None:
-            storages = [storage for name in names for storage in self.tensors[name].storages]
+        tensors = self.contents.deferred if names is None else [self.tensors[name] for name in names]
+        storages = [storage for tensor in tensors for storage in tensor.storages]
+        if names is None:
+            storages += self.contents.storages
         broken = {storage for storage in storages if not storage.is_intact()}
         for file in self.contents.files:
             file.confirm_unchanged()
@@ -101,8 +111,16 @@ class Checkpoint:
             return []
         hit = [name for name, tensor in self.tensors.items() if broken.intersection(tensor.storages)]
         files = listing(sorted({storage.file.name for storage in broken}))
-        where = listing(hit) or "data outside the weights, such as optimizer state"
+        where = listing(hit or self._paths_to(broken)) or "data outside the weights"
         return [DamagedCheckpointError(f"{files} is corrupt: CRC mismatch in {where}.", hit)]
+
+    def _paths_to(self, broken: set[Storage]) -> list[str]:
+        """Where in the whole tree these storages are used, as in `optimizer_states.0.state.3.exp_avg`."""
+        with contextlib.suppress(LimitError):
+            return [
+                name for name, t in flatten(self.contents.root).items() if broken.intersection(t.storages)
+            ]
+        return []
 
     def require_readable(self, names: Iterable[str] = ()) -> None:
         """For commands that need values as they were saved: raise on known damage."""
@@ -135,14 +153,30 @@ def parsing(file: File) -> Iterator[None]:
     try:
         yield
     except LimitError as error:
+        if str(error).startswith(file.name):
+            raise
         raise LimitError(f"{file.name}: {error} No real checkpoint needs that; check its origin.") from None
+    except DamagedCheckpointError:
+        file.confirm_unchanged()
+        raise
     except CkptWatchError:
         raise
-    except EOFError:
-        raise file.truncated() from None
     except RecursionError:
         raise LimitError(f"{file.name} is nested too deeply to be a real checkpoint.") from None
-    except ValueError as error:
-        raise file.corrupt(str(error)[:200]) from error
-    except (TypeError, LookupError, AttributeError, ArithmeticError, struct.error) as error:
-        raise file.corrupt(f"its structure is invalid ({type(error).__name__})") from error
+    except (
+        EOFError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        struct.error,
+    ) as error:
+        file.confirm_unchanged()
+        if isinstance(error, EOFError):
+            raise file.stand_in() or file.truncated() from None
+        plain = isinstance(error, ValueError)
+        reason = (
+            str(error)[:200].rstrip(".") if plain else f"its structure is invalid ({type(error).__name__})"
+        )
+        raise file.stand_in() or file.corrupt(reason) from error

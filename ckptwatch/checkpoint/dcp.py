@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -16,11 +17,12 @@ from ckptwatch.checkpoint.detect import read_file
 from ckptwatch.checkpoint.file import File
 from ckptwatch.checkpoint.rebuild import BUILDERS
 from ckptwatch.checkpoint.storage import Storage
+from ckptwatch.checkpoint.stored import StoredTensor
 from ckptwatch.checkpoint.tensor import Box, Shape, Tensor, TiledTensor, checked_shape
 from ckptwatch.dtypes import DType, dtype_named
 from ckptwatch.errors import DamagedCheckpointError, UnsupportedFormatError
 
-_VALUE_BYTES = 1 << 16
+_VALUE_BYTES = 1 << 20
 """Items other than tensors are read if they are this small: steps, learning rates and the like."""
 
 
@@ -43,12 +45,19 @@ def read(folder: str, entries: dict[str, paths.Entry]) -> Contents:
         contents = Contents("torch-distributed", {}, [file, *reader.files.values()])
         places = metadata.get("planner_data") or {}
         for name, item in metadata["state_dict_metadata"].items():
-            _place(contents.root, places.get(name) or (name,), reader.item(str(name), item))
+            value = reader.item(str(name), item)
+            _place(contents.root, places.get(name) or (name,), value)
+            if isinstance(value, TiledTensor):
+                contents.deferred.append(value)
     contents.damage = [DamagedCheckpointError(message, list(names)) for message, names in reader.lost.items()]
     if "meta.pt" in entries:  # Lightning's part.
-        extra = read_file(File(entries["meta.pt"]))
-        contents.absorb(extra)
-        contents.root.update(extra.root if isinstance(extra.root, dict) else {})
+        try:
+            extra = read_file(File(entries["meta.pt"]))
+        except DamagedCheckpointError as error:
+            contents.damage.append(error)
+        else:
+            contents.absorb(extra)
+            contents.root = (extra.root if isinstance(extra.root, dict) else {}) | contents.root
     return contents
 
 
@@ -72,19 +81,31 @@ class _Tile(Tensor):
         self._file, self._start, self._size = file, start, size
 
     @functools.cached_property
-    def _tensor(self) -> Tensor:
-        with parsing(self._file):
-            tensor = torch_zip.read(self._file, self._start, self._size).root
-        if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
-            raise self._file.corrupt("a chunk does not match .metadata")
-        return tensor
+    def _tensor(self) -> Tensor | None:
+        with contextlib.suppress(DamagedCheckpointError, UnsupportedFormatError):
+            tensor = _archived(self._file, self._start, self._size).root
+            if isinstance(tensor, StoredTensor) and (tensor.shape, tensor.dtype) == (self.shape, self.dtype):
+                return tensor
+        return None
 
-    @property
+    @functools.cached_property
     def storages(self) -> Sequence[Storage]:  # type: ignore[override]
-        return self._tensor.storages
+        return self._tensor.storages if self._tensor else [_Destroyed(self._file, self._start, self._size)]
 
     def read_box(self, box: Box, out: np.ndarray) -> None:
-        self._tensor.read_box(box, out)
+        if self._tensor:  # Else it stays zero, and verifying names the tensor.
+            self._tensor.read_box(box, out)
+
+
+class _Destroyed(Storage):
+    def is_intact(self) -> bool:
+        return False
+
+
+def _archived(file: File, start: int, size: int) -> Contents:
+    file.will_read(start, size)
+    with parsing(file):
+        return torch_zip.read(file, start, size)
 
 
 class _Reader:
@@ -95,12 +116,13 @@ class _Reader:
             key = _fields(index)
             self._ranges[str(key["fqn"]), checked_shape(key.get("offset") or ())] = _fields(info)
         used = {str(info["relative_path"]) for info in self._ranges.values()}
-        self.files = {name: File(entries[name]) for name in sorted(used) if name in entries}
+        self.files = {
+            name: File(entries[name]) for name in sorted(used) if name in entries and not entries[name].is_dir
+        }
 
     def item(self, name: str, item: Any) -> Any:
         if item.cls.name != "TensorStorageMetadata":
-            place = self._range(name, ())
-            return torch_zip.read(*place).root if place and place[2] <= _VALUE_BYTES else None
+            return self._value(name)
         fields = _fields(item)
         properties = fields["properties"].state
         dtype = dtype_named((properties["dtype"] if isinstance(properties, dict) else properties[0]).name)
@@ -117,6 +139,15 @@ class _Reader:
             raise ValueError(f"the chunks of {name} do not cover it")
         return TiledTensor(shape, dtype, tiles)
 
+    def _value(self, name: str) -> Any:
+        place = self._range(name, ())
+        try:
+            return _archived(*place).root if place and place[2] <= _VALUE_BYTES else None
+        except DamagedCheckpointError:
+            assert place
+            self.lost.setdefault(str(place[0].corrupt(f"{name} cannot be read")), {})
+            return None
+
     def _range(self, name: str, offsets: Shape) -> tuple[File, int, int] | None:
         info = self._ranges[name, offsets]
         if info.get("transform_descriptors"):
@@ -126,8 +157,8 @@ class _Reader:
         shard, start, size = str(info["relative_path"]), int(info["offset"]), int(info["length"])
         if shard in self.files and 0 <= start <= start + size <= self.files[shard].size:
             return self.files[shard], start, size
-        problem = (
-            str(self.files[shard].truncated()) if shard in self.files else f"The shard {shard} is absent."
-        )
-        self.lost.setdefault(problem, {})[name.removeprefix("state_dict.")] = None
+        problem = f"The shard {shard} is absent. The save or the copy is incomplete."
+        if shard in self.files:
+            problem = str(self.files[shard].truncated())
+        self.lost.setdefault(problem, {})[name] = None
         return None

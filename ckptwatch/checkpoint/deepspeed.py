@@ -8,9 +8,10 @@ from typing import Any
 
 from ckptwatch import paths
 from ckptwatch.checkpoint.base import Contents, parsing
+from ckptwatch.checkpoint.derived import JoinedTensor
 from ckptwatch.checkpoint.detect import read_file
 from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.tensor import JoinedTensor, Shape, Tensor, checked_shape
+from ckptwatch.checkpoint.tensor import Shape, Tensor, checked_shape
 from ckptwatch.errors import DamagedCheckpointError, UnsupportedFormatError
 from ckptwatch.names import natural_key
 
@@ -19,13 +20,18 @@ _KEPT = ("global_step", "global_steps", "epoch", "callbacks", "hyper_parameters"
 
 def recognises(entries: dict[str, paths.Entry]) -> bool:
     tagged = "latest" in entries and not entries["latest"].is_dir and entries["latest"].size < 256
-    return tagged or any(name.endswith("_model_states.pt") for name in entries)
+    tagged = tagged and any(entry.is_dir for entry in entries.values())
+    return tagged or any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in entries)
 
 
 def read(folder: str, entries: dict[str, paths.Entry]) -> Contents:
     if "latest" in entries:
         tag = File(entries["latest"]).read(0, 256).decode(errors="replace").strip()
-        entries = paths.children(entries[tag].path) if tag in entries else {}
+        if tag not in entries:
+            raise DamagedCheckpointError(
+                f"The folder {tag!r}, which {paths.name(folder)}/latest names, is absent."
+            )
+        entries = paths.children(entries[tag].path)
     names = sorted(entries, key=natural_key)
     if any(name.startswith(("layer_", "expp_")) or "mp_rank_01" in name for name in names):
         raise UnsupportedFormatError(
@@ -47,11 +53,34 @@ def read(folder: str, entries: dict[str, paths.Entry]) -> Contents:
         states = [part.root for part in parts[: len(models)]]
         ranks = [part.root["optimizer_state_dict"] for part in parts[len(models) :]]
         contents.root = {key: states[0][key] for key in _KEPT if key in states[0]}
-        contents.root["module"] = _weights(states, ranks)
+        contents.root["module"] = _weights(states, ranks, "zero_pp" in models[0].name, contents.damage)
+        contents.root["optimizer"] = _optimizer(ranks) if ranks else states[0].get("optimizer")
     return contents
 
 
-def _weights(states: list[dict[str, Any]], ranks: list[dict[str, Any]]) -> dict[str, Any]:
+def _optimizer(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """The moments stay as they were saved: one flat partition per rank and parameter group."""
+    state: dict[str, Any] = {}
+    groups: dict[int, dict[str, Any]] = {}
+    for rank, saved in enumerate(ranks):
+        inner = saved.get("base_optimizer_state") or saved.get("optimizer_state_dict")
+        if not isinstance(inner, dict):
+            continue
+        state |= {
+            f"partition {index} of rank {rank}": slots for index, slots in inner.get("state", {}).items()
+        }
+        for number, group in enumerate(inner.get("param_groups", ())):
+            names = [f"partition {index} of rank {rank}" for index in group.get("params", ())]
+            groups.setdefault(number, {**group, "params": []})["params"] += names
+    return {"state": state, "param_groups": list(groups.values())}
+
+
+def _weights(
+    states: list[dict[str, Any]],
+    ranks: list[dict[str, Any]],
+    stage_3: bool,
+    damage: list[DamagedCheckpointError],
+) -> dict[str, Any]:
     state = states[0]
     weights = dict(state["module"] or {})
     if not state.get("param_shapes"):
@@ -59,10 +88,14 @@ def _weights(states: list[dict[str, Any]], ranks: list[dict[str, Any]]) -> dict[
     declared = ranks[0]["partition_count"] if ranks else state["dp_world_size"]
     world = max(declared) if isinstance(declared, list) else declared
     if len(ranks) != world:
-        raise DamagedCheckpointError(
-            f"Only {len(ranks)} of the checkpoint's {world} *_optim_states.pt shards are there; the rest are absent."
-        )
-    stage_3 = ranks[0]["zero_stage"] == 3
+        if stage_3:
+            raise _absent(len(ranks), world, "optim")
+        damage.append(_absent(len(ranks), world, "optim"))
+        return weights  # Stages 1 and 2 also hold a whole copy, in the precision of training.
+    if stage_3 and len(states) != world:
+        if state.get("frozen_param_shapes"):
+            raise _absent(len(states), world, "model")
+        damage.append(_absent(len(states), world, "model"))
     flats = [rank["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"] for rank in ranks]
     groups = [
         {name: checked_shape(shape) for name, shape in group.items()} for group in state["param_shapes"]
@@ -74,6 +107,13 @@ def _weights(states: list[dict[str, Any]], ranks: list[dict[str, Any]]) -> dict[
     for alias, source in (state.get("shared_params") or {}).items():
         weights[alias] = weights[source]
     return weights
+
+
+def _absent(found: int, world: int, kind: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"A shard is absent: there are {found} *_{kind}_states.pt files for {world} ranks. "
+        "The save or the copy is incomplete."
+    )
 
 
 def _concatenated(groups: list[dict[str, Shape]], flats: list[list[Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -103,6 +143,10 @@ def _cut(shape: Shape, sources: list[Tensor], offset: int) -> Tensor:
             ranges.append((source, offset, count))
             needed -= count
         offset = max(offset - source.numel, 0)
-    if needed or any(source.unreadable or source.dtype is not sources[0].dtype for source in sources):
+    if (
+        needed
+        or not sources
+        or any(source.unreadable or source.dtype is not sources[0].dtype for source in sources)
+    ):
         raise ValueError("the partitions do not hold what param_shapes declares")
     return JoinedTensor(shape, sources[0].dtype, ranges)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
+import re
 import time
+from collections import deque
 from typing import Any
 
 from ckptwatch import paths
@@ -13,6 +16,11 @@ from ckptwatch.checkpoint import limits
 from ckptwatch.errors import CheckpointError, DamagedCheckpointError, FileChangedError, LimitError
 
 _ATTEMPTS = 4
+_SMALL_READ = 1 << 19
+_READ_AHEAD = 1 << 21
+
+_windows: deque[tuple[object, int, bytes]] = deque(maxlen=16)
+"""What was last read ahead from stores. One pool for all files stays bounded with any number of shards."""
 
 
 class File:
@@ -21,15 +29,17 @@ class File:
     def __init__(self, entry: paths.Entry) -> None:
         self.path, self.size, self._version = entry.path, entry.size, entry.version
         self.name = paths.name(entry.path)
-        self._fs = paths.filesystem(entry.path) if paths.is_url(entry.path) else None
+        self.is_remote = paths.is_url(entry.path)
+        self._fs: Any = paths.filesystem(entry.path) if self.is_remote else None
+        self._small_reads, self._token = 0, object()
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if offset < 0 or offset + len(out) > self.size:
             raise self.truncated(offset + len(out))
         if not len(out):
             return
-        if self._fs is not None:
-            out[:] = self._fetch(offset, len(out))
+        if self.is_remote:
+            out[:] = (self._fetch if len(out) > _SMALL_READ else self._fetch_ahead)(offset, len(out))
             return
         try:
             with open(self.path, "rb", buffering=0) as file:
@@ -50,9 +60,13 @@ class File:
             self.read_into(offset, memoryview(data))
         return bytes(data)
 
-    def stream(self, start: int = 0, size: int | None = None) -> io.BufferedReader:
-        """A range of the file as a seekable file object."""
-        return io.BufferedReader(_Range(self, start, self.size - start if size is None else size), 1 << 16)
+    def will_read(self, offset: int, count: int) -> None:
+        """A hint that a range is about to be read in pieces, which one request can serve."""
+        if self.is_remote and count <= _SMALL_READ:
+            self.read(offset, count)
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(Range(self, 0, self.size), 1 << 16)
 
     def json(self) -> dict[str, Any]:
         if self.size > limits.HEADER_BYTES:
@@ -62,15 +76,34 @@ class File:
         try:
             content = json.loads(self.read(0, self.size))  # From bytes, it detects UTF-16 and a BOM.
         except (ValueError, RecursionError) as error:
-            raise self.corrupt(f"it is not valid JSON ({error})") from None
+            self.confirm_unchanged()
+            raise self.stand_in() or self.corrupt(f"it is not valid JSON ({error})") from None
         if not isinstance(content, dict):
             raise self.corrupt("it does not hold a JSON object")
         return content
 
     def confirm_unchanged(self) -> None:
-        entry = paths.stat(self.path)
+        try:
+            entry = paths.stat(self.path)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror or error}.") from error
         if entry is None or entry.version != self._version:
             raise self._changed()
+
+    def stand_in(self) -> DamagedCheckpointError | None:
+        """The error, if the file holds what a failed write or download leaves in place of any content."""
+        head = self.read(0, 512)
+        if not head:
+            what = "is empty (0 bytes). The write never got under way."
+        elif head.startswith(b"version https://git-lfs"):
+            what = "is a Git LFS pointer, not the real file. Fetch that with: git lfs pull"
+        elif re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml|error)", head, re.IGNORECASE):
+            what = "is an HTML or XML page, probably a server's error message. Download it again."
+        elif len(head) > 8 and not any(head):
+            what = "is corrupt: it starts with nothing but zeros. Its data never reached the disk."
+        else:
+            return None
+        return DamagedCheckpointError(f"{self.name} {what}")
 
     def truncated(self, needed: int | None = None) -> DamagedCheckpointError:
         sizes = (
@@ -85,11 +118,23 @@ class File:
 
     def _changed(self) -> FileChangedError:
         return FileChangedError(
-            f"{self.path} changed or vanished while it was being read. Try again once the writer has finished."
+            f"{self.path} changed or vanished while it was being read. "
+            "Try again once the writer has finished."
         )
 
+    def _fetch_ahead(self, offset: int, count: int) -> bytes:
+        """The more small reads there are, the further a request reads ahead: few bytes go to the headers
+        of a few large tensors, and few requests to thousands of small ones."""
+        self._small_reads += 1
+        for token, start, data in tuple(_windows):
+            if token is self._token and start <= offset and offset + count <= start + len(data):
+                return data[offset - start : offset - start + count]
+        ahead = min(1024 * self._small_reads, _READ_AHEAD)
+        data = self._fetch(offset, min(count + ahead, self.size - offset))
+        _windows.append((self._token, offset, data))
+        return data[:count]
+
     def _fetch(self, offset: int, count: int) -> bytes:
-        assert self._fs is not None
         failure: object = "the reply was short"
         for attempt in range(_ATTEMPTS):
             time.sleep(0.1 * (2**attempt - 1))
@@ -100,13 +145,18 @@ class File:
             else:
                 if len(data) == count:
                     return bytes(data)
-        self.confirm_unchanged()
+        with contextlib.suppress(OSError):
+            if (entry := paths.stat(self.path)) is None or entry.version != self._version:
+                raise self._changed()
         raise CheckpointError(
-            f"Cannot read {self.path} after {_ATTEMPTS} attempts: {failure}. Check the connection and try again."
+            f"Cannot read {self.path} after {_ATTEMPTS} attempts: {failure}. "
+            "Check the connection and try again."
         )
 
 
-class _Range(io.RawIOBase):
+class Range(io.RawIOBase):
+    """A range of a file as a seekable file object."""
+
     def __init__(self, file: File, start: int, size: int) -> None:
         self._file, self._start, self._size, self._position = file, start, size, 0
 
@@ -122,6 +172,13 @@ class _Range(io.RawIOBase):
             raise OSError("seek before the start of the file")
         self._position = position
         return position
+
+    def read(self, count: int | None = -1) -> bytes:
+        left = self._size - self._position
+        count = left if count is None or count < 0 else min(count, left)
+        if count > limits.HEADER_BYTES:  # zipfile reads a directory of any declared size at once.
+            raise LimitError(f"Its directory is past the limit of {limits.HEADER_BYTES:,} bytes.")
+        return super().read(max(count, 0)) or b""
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size - self._position))

@@ -9,8 +9,8 @@ from ckptwatch.checkpoint import dcp, deepspeed, sharded
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.detect import is_checkpoint, read_file
 from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.rebuild import flatten
-from ckptwatch.errors import CheckpointError, DamagedCheckpointError
+from ckptwatch.checkpoint.flat import flatten
+from ckptwatch.errors import CheckpointError, DamagedCheckpointError, UnsupportedFormatError
 from ckptwatch.names import listing, natural_key
 
 Entries = dict[str, paths.Entry]
@@ -22,7 +22,10 @@ _STANDARD = re.compile(
 _NOT_WEIGHTS = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler)[\w-]*\.\w+"
 )
-_CONFIG = re.compile(r".*config\.json|trainer_state\.json|model_index\.json")
+_FOREIGN = re.compile(r".*\.(onnx|gguf|h5|keras|msgpack|tflite|ot|npz|pb)|openvino_.*\.bin")
+_FSDP = "pytorch_model_fsdp_0"
+"""Where Hugging Face's Trainer puts a sharded save."""
+_CONFIG = re.compile(r"(?!\.).*config\.json|trainer_state\.json|model_index\.json")
 
 
 def is_auxiliary(name: str) -> bool:
@@ -34,7 +37,8 @@ def is_one_checkpoint(entries: Entries) -> bool:
     """Whether the folder's own files make up one checkpoint."""
     return (
         dcp.recognises(entries)
-        or deepspeed.recognises(entries)
+        or _FSDP in entries
+        or (deepspeed.recognises(entries) and sum(entry.is_dir for entry in entries.values()) < 2)
         or "model_index.json" in entries
         or any(_STANDARD.fullmatch(name) or sharded.is_index(name) for name in entries)
     )
@@ -42,11 +46,14 @@ def is_one_checkpoint(entries: Entries) -> bool:
 
 def read(folder: str) -> Contents:
     entries = paths.children(folder)
+    standard = any(map(_STANDARD.fullmatch, entries))
     if "model_index.json" in entries:
         contents = _read_pipeline(entries)
     elif dcp.recognises(entries):
         contents = dcp.read(folder, entries)
-    elif deepspeed.recognises(entries) and not any(map(_STANDARD.fullmatch, entries)):
+    elif _FSDP in entries and not standard:
+        contents = dcp.read(entries[_FSDP].path, paths.children(entries[_FSDP].path))
+    elif deepspeed.recognises(entries) and not standard:
         contents = deepspeed.read(folder, entries)
     else:
         contents = _read_weights(folder, entries)
@@ -68,7 +75,7 @@ def _read_weights(folder: str, entries: Entries) -> Contents:
 
 def _weights_file(folder: str, entries: Entries) -> str:
     """One variant only, or the weights would count twice."""
-    files = [name for name, entry in entries.items() if not entry.is_dir]
+    files = [name for name, entry in entries.items() if not entry.is_dir and not name.startswith(".")]
     if standard := [match for name in files if (match := _STANDARD.fullmatch(name))]:
         return min(
             standard,
@@ -79,6 +86,8 @@ def _weights_file(folder: str, entries: Entries) -> str:
                 bool(m["index"]),
             ),
         ).string
+    foreign = list(filter(_FOREIGN.fullmatch, files))
+    files = [name for name in files if not _FOREIGN.fullmatch(name.removesuffix(".index.json"))]
     found = list(filter(sharded.is_index, files)) or [
         name for name in files if not is_auxiliary(name) and is_checkpoint(File(entries[name]))
     ]
@@ -89,6 +98,11 @@ def _weights_file(folder: str, entries: Entries) -> str:
         raise CheckpointError(
             f"{paths.shown(folder)} is not one checkpoint: it holds {listing(found)}. "
             "Name one of them, or run 'ckptwatch check' on the folder."
+        )
+    if foreign:
+        raise UnsupportedFormatError(
+            f"{paths.shown(folder)} has weights only in a format that ckptwatch does not read: "
+            f"{listing(foreign)}. Use the torch or safetensors checkpoint that they were made from."
         )
     if any(map(is_auxiliary, files)) or "config.json" in files or "adapter_config.json" in files:
         raise DamagedCheckpointError(
@@ -102,7 +116,7 @@ def _weights_file(folder: str, entries: Entries) -> str:
 def _read_pipeline(entries: Entries) -> Contents:
     contents = Contents("diffusers", {})
     for component, declared in File(entries["model_index.json"]).json().items():
-        if not isinstance(declared, list) or not all(declared):
+        if not isinstance(declared, list) or len(declared) < 2 or not all(declared[:2]):
             continue
         if component not in entries:
             contents.damage.append(DamagedCheckpointError(f"The component {component} is absent."))
@@ -115,6 +129,8 @@ def _read_pipeline(entries: Entries) -> Contents:
             except DamagedCheckpointError as error:
                 contents.damage.append(DamagedCheckpointError(f"{component}: {error}"))
                 continue
+            for damage in part.damage:
+                damage.tensors = [f"{component}.{name}" for name in damage.tensors]
             contents.absorb(part)
             contents.root.update(flatten(part.root, component))
     return contents
@@ -127,6 +143,8 @@ def _add_optimizer(contents: Contents, entries: Entries) -> None:
             part = read_file(File(entries[name]))
         except DamagedCheckpointError as error:
             contents.damage.append(error)
+        except UnsupportedFormatError:
+            pass  # Some other program's file, which says nothing about the weights.
         else:
             contents.absorb(part)
             contents.root[name] = part.root

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,36 +10,48 @@ from typing import Any
 import numpy as np
 
 from ckptwatch.checkpoint.base import Contents
+from ckptwatch.checkpoint.derived import QUANTIZED, FlippedTensor, QuantizedTensor
 from ckptwatch.checkpoint.rebuild import ModuleState
+from ckptwatch.checkpoint.sparse import SparseTensor
 from ckptwatch.checkpoint.tensor import ArrayTensor, Box, Scratch, Shard, Tensor, split_into_boxes
-from ckptwatch.dtypes import DType, dtype_named
+from ckptwatch.dtypes import DTYPES, DType, dtype_named
 from ckptwatch.errors import UsageError
+
+_DEPTH = 60
 
 
 def read(source: Any) -> Contents:
     """A module, a `state_dict`, or a mapping that holds one. Nothing is copied."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        state = ModuleState(_convert(source.state_dict(keep_vars=True), torch))
-        state.cls = f"{type(source).__module__}.{type(source).__qualname__}"
-        return Contents("module", state)
+        return Contents("module", _module_state(source, torch))
     if not isinstance(source, Mapping):
         raise UsageError(f"Expected a path, a state_dict or a module, not {type(source).__name__}.")
-    return Contents("state_dict", _convert(source, torch))
+    return Contents("state_dict", _convert(dict(source), torch, {}, 0))
 
 
-def _convert(node: Any, torch: Any, depth: int = 0) -> Any:
+def _module_state(module: Any, torch: Any) -> ModuleState:
+    state = ModuleState(_convert(module.state_dict(keep_vars=True), torch, {}, 0))
+    state.cls = f"{type(module).__module__}.{type(module).__qualname__}"
+    return state
+
+
+def _convert(node: Any, torch: Any, done: dict[int, Any], depth: int) -> Any:
     if torch is not None and isinstance(node, torch.Tensor):
         return wrap(node)
     if isinstance(node, np.ndarray):
-        return ArrayTensor(node)
-    if depth > 16:
-        return None
-    if isinstance(node, dict) or (isinstance(node, Mapping) and not depth):
-        return {key: _convert(value, torch, depth + 1) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return [_convert(item, torch, depth + 1) for item in node]
-    return node
+        return ArrayTensor(node) if node.dtype.kind in "biufc" or node.dtype.name in DTYPES else None
+    if depth == 1 and torch is not None and isinstance(node, torch.nn.Module):
+        return _module_state(node, torch)
+    if not isinstance(node, (dict, list, tuple)):
+        return node
+    if id(node) not in done and depth < _DEPTH:
+        done[id(node)] = None  # What a reference back to this node becomes.
+        if isinstance(node, dict):
+            done[id(node)] = {key: _convert(value, torch, done, depth + 1) for key, value in node.items()}
+        else:
+            done[id(node)] = [_convert(item, torch, done, depth + 1) for item in node]
+    return done.get(id(node))
 
 
 def wrap(value: Any) -> Tensor:
@@ -49,8 +62,13 @@ def wrap(value: Any) -> Tensor:
     return tensor
 
 
+@functools.cache
+def _dtype_of(dtype: Any) -> DType:
+    return dtype_named(str(dtype))
+
+
 def _wrap(value: Any, torch: Any) -> Tensor:
-    dtype, kind = dtype_named(str(value.dtype)), type(value)
+    dtype, kind = _dtype_of(value.dtype), type(value)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(value):
             return Tensor((0,), dtype, "a lazy parameter has no values before the first batch")
@@ -62,28 +80,55 @@ def _wrap(value: Any, torch: Any) -> Tensor:
         return Tensor((value.numel(),), dtype, "nested tensors cannot be scanned")
     if value.is_meta:
         return Tensor(tuple(value.shape), dtype, "a meta tensor has no values")
-    if value.is_quantized or value.layout is not torch.strided:
-        return _densified(value, dtype, torch)
+    if value.is_quantized and dtype.name in QUANTIZED:
+        return _quantized(value, dtype, torch)
+    if value.layout is not torch.strided:
+        return _sparse(value.detach(), torch)
     if dtype.kind == "opaque":
         return Tensor(tuple(value.shape), dtype)
-    if value.is_conj() or value.is_neg():
-        value = value.detach().resolve_conj().resolve_neg()
     if not value.numel():
         return ArrayTensor(np.empty(tuple(value.shape), dtype.raw), dtype)
-    if not value.untyped_storage().size():
+    if not value.untyped_storage().nbytes():
         return Tensor(tuple(value.shape), dtype, "its memory has been released")
-    tensor = ArrayTensor(_borrow(value, dtype), dtype) if value.is_cpu else DeviceTensor(value, dtype)
-    if value.data_ptr():
-        tensor.identity = (value.data_ptr(), value.get_device(), tensor.shape, value.stride(), dtype)
+    if not value.is_cpu:
+        tensor: Tensor = DeviceTensor(value, dtype)
+    elif value.is_conj() or value.is_neg():
+        return FlippedTensor(_borrowed(value, dtype), value.is_conj(), value.is_neg())
+    else:
+        tensor = _borrowed(value, dtype)
+    if address := value.data_ptr():
+        tensor.identity = (address, value.get_device(), tensor.shape, value.stride(), dtype)
     return tensor
 
 
-def _densified(value: Any, dtype: DType, torch: Any) -> Tensor:
-    if value.numel() > 1 << 27:
-        return Tensor(tuple(value.shape), dtype, "the sparse or quantized tensor is too large to expand")
-    tensor = _wrap(value.dequantize() if value.is_quantized else value.detach().to_dense(), torch)
-    tensor.stored_dtype = dtype
-    return tensor
+def _borrowed(value: Any, dtype: DType) -> Tensor:
+    return ArrayTensor(_borrow(value, dtype), dtype)
+
+
+def _quantized(value: Any, dtype: DType, torch: Any) -> Tensor:
+    integers = _borrowed(value, QUANTIZED[dtype.name]) if value.is_cpu and value.numel() else None
+    integers = integers or _wrap(value.int_repr(), torch)
+    if value.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        return QuantizedTensor(integers, dtype, value.q_scale(), float(value.q_zero_point()))
+    scales, zeros = (
+        _wrap(value.q_per_channel_scales(), torch),
+        _wrap(value.q_per_channel_zero_points(), torch),
+    )
+    return QuantizedTensor(integers, dtype, scales, zeros, value.q_per_channel_axis())
+
+
+def _sparse(value: Any, torch: Any) -> Tensor:
+    layout = str(value.layout).removeprefix("torch.")
+    if layout == "sparse_coo":
+        parts = [value._indices(), value._values()]  # The public ones need a coalesced copy.
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        parts = [value.crow_indices(), value.col_indices(), value.values()]
+    elif layout in ("sparse_csc", "sparse_bsc"):
+        parts = [value.ccol_indices(), value.row_indices(), value.values()]
+    else:
+        return _wrap(value.to_dense(), torch)
+    *indices, values = (_wrap(part, torch) for part in parts)
+    return SparseTensor(layout, tuple(value.shape), indices, values)
 
 
 def _local_shard(value: Any, dtype: DType, torch: Any) -> Tensor:

@@ -12,21 +12,27 @@ from typing import Any
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.rebuild import unique_name
+from ckptwatch.checkpoint.flat import unique_name
 from ckptwatch.checkpoint.storage import Storage
-from ckptwatch.checkpoint.tensor import StoredTensor, Tensor, checked_shape
+from ckptwatch.checkpoint.stored import StoredTensor
+from ckptwatch.checkpoint.tensor import Tensor, checked_shape
 from ckptwatch.dtypes import BY_SAFETENSORS, dtype_named
 from ckptwatch.errors import LimitError
 
 
 def recognises(head: bytes) -> bool:
-    return head[8:].lstrip()[:1] == b"{" and (head[4:8] == bytes(4) or head[8:10] == b'{"')
+    if head[4:8] == bytes(4):
+        return head[8:].lstrip()[:1] == b"{"
+    return head[8:10] == b'{"' and not all(9 <= byte < 127 for byte in head[:8])  # Text is something else.
 
 
 def read(file: File) -> Contents:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
-        raise LimitError(f"Its header of {length:,} bytes is past the limit of {limits.HEADER_BYTES:,}.")
+        excess = f"header of {length:,} bytes is past the limit of {limits.HEADER_BYTES:,}"
+        if length > file.size:
+            raise file.corrupt(f"its declared {excess}, and past the end of the file")
+        raise LimitError(f"Its {excess}.")
     if 8 + length > file.size:
         raise file.truncated()
     try:

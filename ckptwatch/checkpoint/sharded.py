@@ -10,7 +10,7 @@ from ckptwatch import paths
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.detect import read_file
 from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.rebuild import flatten, unique_name
+from ckptwatch.checkpoint.flat import flatten, unique_name
 from ckptwatch.checkpoint.tensor import Tensor
 from ckptwatch.errors import DamagedCheckpointError
 from ckptwatch.names import counted, listing
@@ -25,7 +25,7 @@ def is_index(name: str) -> bool:
 def read_index(file: File) -> Contents:
     index = file.json()
     weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+    if not isinstance(weight_map, dict) or {*map(type, weight_map.values())} != {str}:
         raise file.corrupt("it has no weight_map from tensor names to files")
     expected = defaultdict(list)
     for name, shard in weight_map.items():
@@ -35,7 +35,7 @@ def read_index(file: File) -> Contents:
             re.match(r"/|\.\.(/|$)", relative)
             or not relative.isprintable()
             or ":" in relative
-            or len(shard) > 255
+            or len(relative.encode()) > 255
         ):
             raise file.corrupt(f"the shard {shard!r} points outside the checkpoint's folder")
         expected[relative].append(name)
@@ -51,7 +51,9 @@ def read_numbered(folder: str, first: str) -> Contents:
     assert match
     stem, number, total, suffix = match.groups()
     start = min(int(number), 1)
-    names = [f"{stem}-{i:0{len(number)}}-of-{total}{suffix}" for i in range(start, start + int(total))]
+    names = [
+        f"{stem}-{i:0{len(number)}}-of-{total}{suffix}" for i in range(start, start + max(int(total), 1))
+    ]
     return _read_shards(folder, {name: [] for name in names})
 
 

@@ -12,21 +12,31 @@ from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.tensor import Scratch, Shape, Tensor
 from ckptwatch.errors import DamagedCheckpointError
 
+TOO_LARGE = "the sparse tensor is too large to expand"
+
 
 class SparseTensor(Tensor):
-    """Holds its stored entries in memory once it is read, but never the zeros between them."""
+    """Holds its stored entries in memory while it is read, but never the zeros between them."""
 
     def __init__(self, layout: str, shape: Shape, indices: Sequence[Tensor], values: Tensor) -> None:
         super().__init__(shape, values.dtype, values.unreadable)
         self._layout, self._indices, self._values = layout, indices, values
         self.storages = [storage for part in (*indices, values) for storage in part.storages]
-        if layout != "sparse_coo" and len(indices[0].shape) != 1:
+        if not (self.dtype.in_numpy or self.dtype.name == "bfloat16"):
+            self.unreadable = f"sparse {self.dtype.name} cannot be scanned"
+        elif layout != "sparse_coo" and len(indices[0].shape) != 1:
             self.unreadable = f"batched {layout} tensors cannot be scanned"
-        elif self.numel > limits.expanded(values.nbytes) // 2:
-            self.unreadable = "the sparse tensor is too large to expand"
+        elif (
+            self.numel > limits.expanded(values.nbytes)
+            or values.numel > limits.SPARSE_ENTRIES
+            or sum(part.numel for part in indices) > 4 * limits.SPARSE_ENTRIES
+        ):
+            self.unreadable = TOO_LARGE
 
     def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
         positions, values = self._entries
+        if start + count == self.numel:
+            vars(self).pop("_entries", None)
         low, high = np.searchsorted(positions, [start, start + count])
         out = np.zeros(count, self.dtype.wide)
         with np.errstate(all="ignore"):
@@ -37,12 +47,17 @@ class SparseTensor(Tensor):
     def _entries(self) -> tuple[np.ndarray, np.ndarray]:
         try:
             coordinates, values = self._coordinates()
-            first = np.ravel_multi_index(tuple(coordinates), self.shape[: len(coordinates)])
+            if len(coordinates):
+                first = np.ravel_multi_index(tuple(coordinates), self.shape[: len(coordinates)])
+            else:
+                first = np.zeros(len(values), np.int64)
             inner = math.prod(self.shape[len(coordinates) :])
-            positions = (np.ravel(first)[:, None] * inner + np.arange(inner)).ravel()
+            if np.size(first) * inner != values.size:
+                raise ValueError("its values do not fit its indices")
+            positions = (np.ravel(first)[:, None] * inner + np.arange(min(inner, values.size))).ravel()
             order = np.argsort(positions, kind="stable")
             return positions[order], values.reshape(positions.shape)[order]
-        except (ValueError, TypeError, IndexError, NotImplementedError) as error:
+        except (ValueError, TypeError, IndexError) as error:
             raise DamagedCheckpointError(f"A sparse tensor is corrupt: {error}.") from None
 
     def _coordinates(self) -> tuple[Sequence[np.ndarray], np.ndarray]:
@@ -54,6 +69,8 @@ class SparseTensor(Tensor):
         rows, columns = (major, plain) if self._layout.endswith("r") else (plain, major)
         if self._layout in ("sparse_csr", "sparse_csc"):
             return (rows, columns), values
-        height, width = values.shape[1:3]
+        blocks, height, width = values.shape[:3]
+        if blocks != len(plain) or not values.size:
+            return (rows, columns), values  # Empty, or refused for not fitting.
         rows = rows[:, None, None] * height + np.arange(height)[:, None]
         return np.broadcast_arrays(rows, columns[:, None, None] * width + np.arange(width)), values

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 import threading
+import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
 from typing import IO
 
 from ckptwatch.checkpoint.file import File
+from ckptwatch.errors import CheckpointError
 
 _CHUNK = 1 << 22
 
@@ -27,86 +31,113 @@ class Storage:
         return True
 
 
+class Spool(Storage):
+    """A temporary file, for what cannot be read at an offset where it lies."""
+
+    def __init__(self, origin: File) -> None:
+        super().__init__(origin, 0, 0)
+        self.lock = threading.RLock()
+        self._temporary: IO[bytes] | None = None
+
+    def append(self, data: bytes | memoryview) -> int:
+        """Returns where `data` starts."""
+        with self._at(self.size) as temporary:
+            temporary.write(data)
+            self.size += len(data)
+            return self.size - len(data)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with self._at(offset) as temporary:
+            temporary.readinto(out)  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def _at(self, offset: int) -> Iterator[IO[bytes]]:
+        try:
+            with self.lock:
+                if self._temporary is None:
+                    import tempfile
+
+                    self._temporary = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives this call.
+                    weakref.finalize(self, self._temporary.close)
+                self._temporary.seek(offset)
+                yield self._temporary
+        except OSError as error:
+            raise CheckpointError(
+                f"Reading {self.file.name} needs a temporary file: {error.strerror or error}. "
+                "Set TMPDIR to a folder with room."
+            ) from error
+
+
 class ZipStorage(Storage):
-    """An entry of a zip archive. Reads note their CRC, so that verifying needs no second pass."""
+    """An entry of a zip archive. Reads note their CRC, so that verifying needs no second pass.
+
+    An entry whose header or compressed stream is destroyed reads as zeros and is not intact. So every kind
+    of corruption is reported in one way, with the names of all the tensors that it hit.
+    """
 
     def __init__(self, file: File, base: int, info: zipfile.ZipInfo, spool: Spool) -> None:
         super().__init__(file, -1, info.file_size)
-        self._base, self._info, self._spool = base, info, spool
+        self._header, self._expected = base + info.header_offset, info.CRC
+        self._deflated = info.compress_size if info.compress_type else None
+        self._spool, self._destroyed = spool, False
         self._seen: dict[int, tuple[int, int]] = {}
-        self._intact: bool | None = True if info.CRC == 0 else None  # 0 means that none was recorded.
+        self._intact: bool | None = None if info.CRC else True  # 0 means that none was recorded.
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self._info.compress_type != zipfile.ZIP_STORED:
-            self._spool.read_into(self._info, offset, out)
-        else:
-            if self.start < 0:
-                self.start = self._data_start()
-            super().read_into(offset, out)
-        if self._intact is None and len(out) and (len(out) >= 4096 or offset + len(out) == self.size):
+        self._locate()
+        if self._destroyed:
+            out[:] = bytes(len(out))
+            return
+        (self.file if self._deflated is None else self._spool).read_into(self.start + offset, out)
+        worthwhile = len(out) >= 4096 or (len(out) and offset + len(out) == self.size)
+        if worthwhile and self._intact is None and offset not in self._seen:
             self._seen[offset] = (len(out), zlib.crc32(out))
 
     def is_intact(self) -> bool:
         """Whether the CRC matches. Reads only what no earlier read covered."""
         if self._intact is None:
-            self._intact = self._crc() == self._info.CRC
+            self._locate()
+            self._intact = not self._destroyed and self._crc() == self._expected
             self._seen.clear()
-        return self._intact
+        return self._intact and not self._destroyed
 
     def _crc(self) -> int:
         crc = position = 0
         while position < self.size:
             if position not in self._seen:
-                gap = memoryview(bytearray(min(_CHUNK, self.size - position)))
-                self.read_into(position, gap)
+                self.read_into(position, memoryview(bytearray(min(_CHUNK, self.size - position))))
             length, part = self._seen[position]
             crc = (_multiply(_shift(length), crc) if crc else 0) ^ part
             position += length
         return crc
 
-    def _data_start(self) -> int:
-        offset = self._base + self._info.header_offset
-        header = self.file.read(offset, 30) if offset >= 0 else b""
-        if len(header) < 30 or header[:4] != b"PK\x03\x04":
-            raise self.file.corrupt(f"the record {self._info.filename} is not where the directory says")
-        return offset + 30 + sum(struct.unpack("<HH", header[26:]))
+    def _locate(self) -> None:
+        if self.start >= 0 or self._destroyed:
+            return
+        header = self.file.read(self._header, 30).ljust(30)
+        start = self._header + 30 + sum(struct.unpack("<HH", header[26:]))
+        stored = self.size if self._deflated is None else self._deflated
+        if header[:4] != b"PK\x03\x04" or start + stored > self.file.size:
+            self._destroyed = True
+        elif self._deflated is None:
+            self.start = start
+        else:
+            with self._spool.lock:
+                if self.start < 0:
+                    self._inflate(start, stored)
 
-
-class Spool:
-    """Compressed entries cannot be read at an offset, so each is unpacked once into a temporary file."""
-
-    def __init__(self, file: File, archive: zipfile.ZipFile) -> None:
-        self._file, self._archive = file, archive
-        self._starts: dict[str, int] = {}
-        self._lock = threading.Lock()
-
-    @functools.cached_property
-    def _unpacked(self) -> IO[bytes]:
-        import tempfile
-        import weakref
-
-        unpacked = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the tensors do.
-        weakref.finalize(self, unpacked.close)
-        return unpacked
-
-    def read_into(self, info: zipfile.ZipInfo, offset: int, out: memoryview) -> None:
-        with self._lock:
-            if info.filename not in self._starts:
-                self._starts[info.filename] = self._unpack(info)
-            self._unpacked.seek(self._starts[info.filename] + offset)
-            out[:] = self._unpacked.read(len(out))
-
-    def _unpack(self, info: zipfile.ZipInfo) -> int:
-        start = self._unpacked.seek(0, 2)
-        try:
-            with self._archive.open(info) as entry:
-                while block := entry.read(_CHUNK):
-                    self._unpacked.write(block)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-            raise self._file.corrupt(f"{info.filename} does not decompress ({error})") from None
-        if self._unpacked.tell() - start != info.file_size:
-            raise self._file.corrupt(f"{info.filename} decompresses to the wrong size")
-        return start
+    def _inflate(self, start: int, stored: int) -> None:
+        first, inflater = self._spool.size, zlib.decompressobj(-zlib.MAX_WBITS)
+        with contextlib.suppress(zlib.error):
+            for at in range(0, stored, _CHUNK):
+                data = self.file.read(start + at, min(_CHUNK, stored - at))
+                while self._spool.size - first <= self.size and (block := inflater.decompress(data, _CHUNK)):
+                    self._spool.append(block)
+                    data = inflater.unconsumed_tail
+                if inflater.eof:
+                    break
+        self._destroyed = self._spool.size - first != self.size
+        self.start = first
 
 
 def _multiply(a: int, b: int) -> int:

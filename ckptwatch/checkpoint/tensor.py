@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.storage import Storage
-from ckptwatch.dtypes import DTYPES, DType, dtype_named
+from ckptwatch.dtypes import DType, dtype_named
 from ckptwatch.errors import LimitError
 
 Shape = tuple[int, ...]
@@ -19,7 +20,6 @@ Box = tuple[slice, ...]
 
 CHUNK = 1 << 20
 """Values per read."""
-_SPAN_BYTES = 1 << 23
 
 
 class Scratch:
@@ -94,6 +94,8 @@ class ArrayTensor(Tensor):
 
     def __init__(self, array: np.ndarray, dtype: DType | None = None) -> None:
         super().__init__(array.shape, dtype or dtype_named(array.dtype.name))
+        if not self.dtype.in_numpy and not self.unreadable:  # An extension's type, such as bfloat16.
+            array = array.view(self.dtype.raw)
         self._array = array
         self._flat = array.reshape(-1) if array.flags.c_contiguous and array.dtype.isnative else None
 
@@ -104,63 +106,6 @@ class ArrayTensor(Tensor):
 
     def read_box(self, box: Box, out: np.ndarray) -> None:
         out[...] = self._array[box]
-
-
-class StoredTensor(Tensor):
-    """A strided view of bytes in a file. The offset and the strides count elements."""
-
-    def __init__(
-        self,
-        storage: Storage,
-        dtype: DType,
-        shape: Shape,
-        offset: int = 0,
-        strides: Shape | None = None,
-        big_endian: bool = False,
-    ) -> None:
-        super().__init__(shape, dtype)
-        packed = row_major_strides(shape)
-        self._storage, self._offset, self._big_endian = storage, offset, big_endian
-        self._strides = packed if strides is None else strides
-        self._packed = self._strides == packed or all(
-            size == 1 or a == b for size, a, b in zip(shape, self._strides, packed, strict=True)
-        )
-        self.storages = (storage,)
-        self.identity = (id(storage), offset, shape, self._strides, dtype) if self.numel else None
-        if not self._packed:
-            self.chunk = 4 * CHUNK  # Each read may have to walk the whole storage.
-
-    @property
-    def fits_storage(self) -> bool:
-        end = self._offset + _span(self.shape, self._strides)
-        return not self.numel or end * self.dtype.bits <= self._storage.size * 8
-
-    def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
-        if not self._packed:
-            return super().read(start, count, scratch)
-        return self._fill(self._offset + start, scratch.take(count, self.dtype.raw))
-
-    def read_box(self, box: Box, out: np.ndarray) -> None:
-        self._gather(self._offset + sum(s.start * k for s, k in zip(box, self._strides, strict=True)), out)
-
-    def _gather(self, offset: int, out: np.ndarray) -> None:
-        span = _span(out.shape, self._strides)
-        if span * out.itemsize <= _SPAN_BYTES:
-            flat = self._fill(offset, np.empty(span, out.dtype))
-            strides = [
-                k * out.itemsize * (size > 1) for size, k in zip(out.shape, self._strides, strict=True)
-            ]
-            out[...] = np.lib.stride_tricks.as_strided(flat, out.shape, strides)
-            return
-        axis = max(range(out.ndim), key=lambda i: self._strides[i] * (out.shape[i] > 1))
-        half = out.shape[axis] // 2
-        low, high = np.split(out, [half], axis)
-        self._gather(offset, low)
-        self._gather(offset + half * self._strides[axis], high)
-
-    def _fill(self, offset: int, out: np.ndarray) -> np.ndarray:
-        self._storage.read_into(offset * out.itemsize, out.view(np.uint8).data)
-        return out.byteswap(inplace=True) if self._big_endian else out
 
 
 class TiledTensor(Tensor):
@@ -186,44 +131,6 @@ class TiledTensor(Tensor):
                 tile.read_box(tuple(slice(low - at, high - at) for low, high, _, at in edges), out[target])
 
 
-class JoinedTensor(Tensor):
-    """A tensor whose flat values are ranges of other tensors, one after another."""
-
-    def __init__(self, shape: Shape, dtype: DType, ranges: Sequence[tuple[Tensor, int, int]]) -> None:
-        super().__init__(shape, dtype)
-        self._ranges = ranges
-        self.identity = tuple((id(source), start, count) for source, start, count in ranges) or None
-        self.storages = [storage for source, _, _ in ranges for storage in source.storages]
-
-    def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
-        out, position = scratch.take(count, self.dtype.raw), 0
-        for source, first, length in self._ranges:
-            low, high = max(start, position), min(start + count, position + length)
-            if low < high:
-                out[low - start : high - start] = source.read(first + low - position, high - low, Scratch())
-            position += length
-        return out
-
-
-class QuantizedTensor(Tensor):
-    """Integers with scales and zero points, read as float32."""
-
-    def __init__(self, integers: Tensor, stored: DType, scale: Any, zero_point: Any, axis: int = 0) -> None:
-        super().__init__(integers.shape, DTYPES["float32"])
-        self._integers, self._affine, self._axis = integers, (scale, zero_point), axis
-        self.stored_dtype, self.storages = stored, integers.storages
-
-    def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
-        scale, zero_point = (a.to_numpy() if isinstance(a, Tensor) else np.asarray(a) for a in self._affine)
-        if scale.ndim:
-            inner = math.prod(self.shape[self._axis + 1 :])
-            channel = np.arange(start, start + count) // inner % self.shape[self._axis]
-            scale, zero_point = scale[channel], zero_point[channel]
-        with np.errstate(all="ignore"):
-            shifted = self._integers.read(start, count, scratch).astype(np.float32) - zero_point
-            return shifted.astype(np.float32) * scale.astype(np.float32)
-
-
 def ties_among(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name that repeats an earlier tensor, that tensor's first name."""
     first: dict[Hashable, str] = {}
@@ -233,13 +140,19 @@ def ties_among(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 def checked_shape(shape: Any) -> Shape:
     """Raises ValueError on what is no shape, which the parsers report as corruption."""
-    if not isinstance(shape, tuple | list) or not all(type(size) is int and size >= 0 for size in shape):
+    if not isinstance(shape, (tuple, list)):
         raise ValueError("a tensor has an invalid shape")
-    if len(shape) > limits.DIMENSIONS or math.prod(size or 1 for size in shape) >= 1 << 59:
-        raise LimitError(f"A tensor is past the limit of {limits.DIMENSIONS} dimensions or of 2^59 values.")
+    count = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError("a tensor has an invalid shape")
+        count *= size or 1
+        if count >> 59 or len(shape) > limits.DIMENSIONS:
+            raise LimitError(f"A tensor is past the limit of {limits.DIMENSIONS} dimensions or 2^59 values.")
     return tuple(shape)
 
 
+@functools.lru_cache(maxsize=1024)
 def row_major_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -261,7 +174,3 @@ def split_into_boxes(shape: Shape, start: int, out: np.ndarray) -> Iterator[tupl
         box = tuple(slice(at, at + size) for at, size in zip(corner, sizes, strict=True))
         yield box, out[done : done + rows * strides[axis]].reshape(sizes)
         done += rows * strides[axis]
-
-
-def _span(shape: Shape, strides: Shape) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

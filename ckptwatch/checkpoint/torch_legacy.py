@@ -7,7 +7,8 @@ from typing import Any
 from ckptwatch.checkpoint import unpickle
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage, simplify
+from ckptwatch.checkpoint.objects import simplify
+from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage
 from ckptwatch.checkpoint.storage import Storage
 from ckptwatch.dtypes import BY_STORAGE, DTYPES
 
@@ -33,9 +34,14 @@ def read(file: File) -> Contents:
         whole = storages.setdefault(key, TypedStorage(Storage(file, -1, count * dtype.itemsize), dtype))
         return TypedStorage(whole.storage, dtype, offset=abs(int(view[1])) if view else 0)
 
-    *_, root, keys = (
-        unpickle.load(stream, file.size - stream.tell(), BUILDERS, persistent) for _ in range(5)
-    )
+    try:
+        *_, root, keys = (
+            unpickle.load(stream, file.size - stream.tell(), BUILDERS, persistent) for _ in range(5)
+        )
+    except (LookupError, ValueError):
+        if stream.tell() < file.size:
+            raise
+        raise file.truncated() from None  # The last instruction was cut in two.
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(storages):
         raise file.corrupt("its list of storages does not match its tensors")
     position = stream.tell()

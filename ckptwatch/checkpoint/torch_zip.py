@@ -8,11 +8,15 @@ from typing import Any
 
 from ckptwatch.checkpoint import limits, unpickle
 from ckptwatch.checkpoint.base import Contents
-from ckptwatch.checkpoint.file import File
-from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage, simplify
+from ckptwatch.checkpoint.file import File, Range
+from ckptwatch.checkpoint.objects import simplify
+from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage
 from ckptwatch.checkpoint.storage import Spool, Storage, ZipStorage
 from ckptwatch.dtypes import BY_STORAGE, DTYPES
 from ckptwatch.errors import LimitError, UnsupportedFormatError
+
+_TAIL = 1 << 14
+"""The directory of a small archive lies within this many bytes of its end."""
 
 
 def recognises(head: bytes) -> bool:
@@ -23,35 +27,44 @@ def read(file: File, start: int = 0, size: int | None = None) -> Contents:
     """Read the archive that is `file`, or that lies in a range of it."""
     entries = _entries(file, start, file.size if size is None else size)
     if "data.pkl" not in entries:
+        if b"data.pkl" in file.read(start, 512):
+            raise file.corrupt("its directory does not list data.pkl")
         raise UnsupportedFormatError(
-            f"{file.name} is a zip archive, but not one that torch.save wrote. Unpack it and name the checkpoint."
+            f"{file.name} is a zip archive, but not one that torch.save wrote. "
+            "Unpack it and name the checkpoint."
         )
     big_endian = "byteorder" in entries and _whole(entries["byteorder"], "byteorder") == b"big"
+    root, scripted = _load(entries, "data", big_endian), "constants.pkl" in entries
+    if scripted and isinstance(root, dict):  # Freezing turns a module's weights into constants.
+        constants = _load(entries, "constants", big_endian)
+        root.update({f"CONSTANTS.c{index}": value for index, value in enumerate(constants)})
+    storages = [storage for name, storage in entries.items() if name.startswith(("data/", "constants/"))]
+    return Contents("torchscript" if scripted else "torch", root, [file], storages)
 
+
+def _load(entries: dict[str, Storage], name: str, big_endian: bool) -> Any:
     def persistent(identifier: Any) -> TypedStorage:
-        _, cls, key, *_ = identifier
-        if not isinstance(key, str) or f"data/{key}" not in entries:
+        cls, key = identifier[1:3]
+        if not isinstance(key, str) or (storage := entries.get(f"{name}/{key}")) is None:
             raise ValueError("the values of a tensor are absent from the archive")
-        return TypedStorage(entries[f"data/{key}"], BY_STORAGE.get(cls.name, DTYPES["uint8"]), big_endian)
+        return TypedStorage(storage, BY_STORAGE.get(cls.name, DTYPES["uint8"]), big_endian)
 
-    pickled = _whole(entries["data.pkl"], "data.pkl")
+    pickled = _whole(entries[f"{name}.pkl"], f"{name}.pkl")
     try:
-        root = simplify(unpickle.load(io.BytesIO(pickled), len(pickled), BUILDERS, persistent))
-    except EOFError as error:
-        raise file.corrupt(str(error)) from None
-    storages = [storage for name, storage in entries.items() if name.startswith("data/")]
-    return Contents("torchscript" if "constants.pkl" in entries else "torch", root, [file], storages)
+        return simplify(unpickle.load(io.BytesIO(pickled), len(pickled), BUILDERS, persistent))
+    except EOFError as error:  # The archive itself is whole.
+        raise ValueError(str(error)) from None
 
 
 def _entries(file: File, start: int, size: int) -> dict[str, Storage]:
     """By name below the archive's root folder."""
     try:
-        archive = zipfile.ZipFile(file.stream(start, size))
+        file.will_read(start + max(size - _TAIL, 0), min(size, _TAIL))
+        infos, spool = zipfile.ZipFile(Range(file, start, size)).infolist(), Spool(file)
     except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
-        if b"PK\x05\x06" not in file.read(start + max(size - 22, 0), 22):
+        if file.read(start + max(size - 22, 0), 4) != b"PK\x05\x06":
             raise file.truncated() from None
         raise file.corrupt(f"its directory is unreadable ({error})") from None
-    infos, spool = archive.infolist(), Spool(file, archive)
     for info in infos:
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise file.corrupt(f"{info.filename} is compressed in a way that torch cannot read")

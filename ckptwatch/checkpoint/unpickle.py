@@ -7,7 +7,9 @@ a few bytes make it allocate gigabytes (a memo index) or hash for ever (nested t
 
 from __future__ import annotations
 
+import functools
 import pickletools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -23,7 +25,7 @@ class Global:
     module: str
     name: str
 
-    @property
+    @functools.cached_property
     def qualified(self) -> str:
         return f"{self.module}.{self.name}"
 
@@ -44,38 +46,57 @@ class Instance:
 
 _UNKNOWN = Global("", "object")
 _LITERALS = frozenset(
-    """INT BININT BININT1 BININT2 LONG LONG1 LONG4 STRING BINSTRING SHORT_BINSTRING BINBYTES SHORT_BINBYTES
-    BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8 FLOAT BINFLOAT NONE""".split()  # noqa: SIM905
+    """INT BININT LONG LONG1 LONG4 STRING BINSTRING SHORT_BINSTRING BINBYTES SHORT_BINBYTES BINBYTES8
+    BYTEARRAY8 UNICODE SHORT_BINUNICODE BINUNICODE8 BINFLOAT FLOAT NONE""".split()  # noqa: SIM905
 )
-_CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_CONSTANTS = {b"\x88": True, b"\x89": False, b")": ()}
 
 
 def load(stream: IO[bytes], size: int, builders: Builders, persistent: Callable[[Any], Any]) -> Any:
     """The next pickle in `stream`, which has `size` bytes left. Raises EOFError if it is cut short."""
-    machine = _Machine(builders, persistent)
-    memo: dict[int, Any] = {}
-    stack = machine.stack
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(_Bounded(stream, size))):  # type: ignore[arg-type]
-        name = opcode.name
-        if name in _LITERALS:
-            stack.append(argument)
-        elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
-            memo[len(memo) if argument is None else argument] = stack[-1]
-        elif name in ("BINGET", "LONG_BINGET", "GET"):
-            stack.append(memo[argument])  # type: ignore[index]
-        elif name == "MARK":
-            machine.marks.append(len(stack))
-        elif name in _CONSTANTS:
-            stack.append(_CONSTANTS[name])
+    machine = _Machine(_Bounded(stream, size), builders, persistent)
+    stack, marks, memo, read, number = machine.stack, machine.marks, machine.memo, stream.read, int.from_bytes
+    # A tensor takes some 30 instructions, nearly all of these kinds. A short read shows at the next turn.
+    for _ in range(limits.PICKLE_OPCODES):
+        code = read(1)
+        if code == b"r":  # LONG_BINPUT
+            memo[number(read(4), "little")] = stack[-1]
+        elif code == b"h":  # BINGET
+            stack.append(memo[number(read(1), "little")])
+        elif code == b"K":  # BININT1
+            stack.append(number(read(1), "little"))
+        elif code == b"(":  # MARK
+            marks.append(len(stack))
+        elif code == b"t":  # TUPLE
+            mark = marks.pop()
+            stack[mark:] = (tuple(stack[mark:]),)
+        elif code == b"R":  # REDUCE
+            args = stack.pop()
+            stack[-1] = machine.call(stack[-1], args)
+        elif code in _CONSTANTS:
+            stack.append(_CONSTANTS[code])
+        elif code == b"X":  # BINUNICODE
+            stack.append(machine.source.read(number(read(4), "little")).decode("utf-8", "surrogatepass"))
+        elif code == b"\x85":  # TUPLE1
+            stack[-1] = (stack[-1],)
+        elif code == b"\x86":  # TUPLE2
+            stack[-2:] = ((stack[-2], stack[-1]),)
+        elif code == b"M":  # BININT2
+            stack.append(number(read(2), "little"))
+        elif code == b"Q":  # BINPERSID
+            stack[-1] = persistent(stack[-1])
+        elif code == b".":  # STOP
+            return stack.pop()
         else:
-            machine.run(name, argument)
-        if count > limits.PICKLE_OPCODES:
-            raise LimitError(f"The pickle is past the limit of {limits.PICKLE_OPCODES:,} instructions.")
-    return stack.pop()
+            machine.step(code)
+    raise LimitError(f"The pickle is past the limit of {limits.PICKLE_OPCODES:,} instructions.")
 
 
 def as_key(key: Any) -> Any:
     """`key`, or a stand-in if hashing it could take long."""
+    if type(key) is str:
+        return key
     parts = key if isinstance(key, tuple) and len(key) <= 32 else (key,)
     for part in parts:
         if isinstance(part, tuple | list | dict | bytearray) or (
@@ -89,45 +110,61 @@ class _Bounded:
     """Refuses a read past the end before anything is allocated for it."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
-        self._stream, self._left, self._cut = (
-            stream,
-            min(size, limits.PICKLE_BYTES),
-            size > limits.PICKLE_BYTES,
-        )
+        self._stream, self._size, self.consumed = stream, size, 0
 
     def read(self, count: int) -> bytes:
-        self._left -= count
-        if self._left >= 0:
-            return self._stream.read(count)
-        if self._cut:
-            raise LimitError(f"The pickle is past the limit of {limits.PICKLE_BYTES:,} bytes.")
-        raise EOFError("the pickle ends early")
+        self._charge(count)
+        data = self._stream.read(count)
+        if len(data) < count:
+            raise EOFError("the pickle ends early")
+        return data
 
     def readline(self) -> bytes:
-        line = self._stream.readline(max(self._left, 0))
-        self._left -= len(line)
+        line = self._stream.readline(limits.HEADER_BYTES)
+        self._charge(len(line))
         if not line.endswith(b"\n"):
             raise EOFError("the pickle ends early")
         return line
 
+    def _charge(self, count: int) -> None:
+        self.consumed += count
+        if self.consumed > self._size:
+            raise EOFError("the pickle ends early")
+        if self.consumed > limits.PICKLE_BYTES:
+            raise LimitError(f"The pickle is past the limit of {limits.PICKLE_BYTES:,} bytes.")
+
 
 class _Machine:
-    def __init__(self, builders: Builders, persistent: Callable[[Any], Any]) -> None:
+    def __init__(self, source: _Bounded, builders: Builders, persistent: Callable[[Any], Any]) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self._builders, self._persistent = builders, persistent
+        self.memo: dict[int, Any] = {}
+        self.source, self._builders, self._persistent, self._copied = source, builders, persistent, 0
 
-    def run(self, name: str, argument: Any) -> None:
+    def step(self, code: bytes) -> None:
+        if not code:
+            raise EOFError("the pickle ends early")
+        if (opcode := _OPCODES.get(code)) is None:
+            raise ValueError("its pickle has an unknown instruction")
+        name, argument = opcode.name, opcode.arg.reader(self.source) if opcode.arg else None  # type: ignore[arg-type]
+        if name in _LITERALS:
+            self.stack.append(argument)
+        elif name in ("BINPUT", "PUT", "MEMOIZE"):
+            self.memo[len(self.memo) if argument is None else argument & 0xFFFFFFFF] = self.stack[-1]
+        elif name in ("LONG_BINGET", "GET"):
+            self.stack.append(self.memo[argument])  # type: ignore[index]
+        else:
+            self._run(name, argument)
+
+    def _run(self, name: str, argument: Any) -> None:
         stack = self.stack
         match name:
-            case "TUPLE":
-                stack.append(tuple(self._marked()))
-            case "REDUCE" | "NEWOBJ":
-                stack.append(self._call(*self._pop(2)))
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._pop(int(name[-1]))))
-            case "BINPERSID":
-                stack.append(self._persistent(stack.pop()))
+            case "NEWOBJ":
+                stack.append(self.call(*self._pop(2)))
+            case "TUPLE3":
+                stack.append(tuple(self._pop(3)))
+            case "PERSID":
+                stack.append(self._persistent(_spelled_out(argument)))
             case "EMPTY_DICT":
                 stack.append({})
             case "EMPTY_LIST" | "EMPTY_SET":  # Sets become lists, so that nothing is hashed.
@@ -152,12 +189,12 @@ class _Machine:
             case "STACK_GLOBAL":
                 stack.append(_global(*self._pop(2)))
             case "NEWOBJ_EX":
-                stack.append(self._call(*self._pop(3)[:2]))
+                stack.append(self.call(*self._pop(3)[:2]))
             case "INST":
-                stack.append(self._call(_global(*argument.split(" ", 1)), tuple(self._marked())))
+                stack.append(self.call(_global(*argument.split(" ", 1)), tuple(self._marked())))
             case "OBJ":
                 cls, *args = self._marked()
-                stack.append(self._call(cls, tuple(args)))
+                stack.append(self.call(cls, tuple(args)))
             case "POP" if self.marks and self.marks[-1] == len(stack):
                 self.marks.pop()
             case "POP":
@@ -168,7 +205,7 @@ class _Machine:
                 stack.append(stack[-1])
             case "EXT1" | "EXT2" | "EXT4":
                 stack.append(_UNKNOWN)
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case _:
                 raise ValueError(f"the pickle uses {name}, which torch never writes")
@@ -186,13 +223,27 @@ class _Machine:
         del self.stack[mark:]
         return items
 
-    def _call(self, function: Any, args: Any) -> Any:
+    def call(self, function: Any, args: Any) -> Any:
         if not isinstance(args, tuple):
             raise ValueError("a call in the pickle has no argument tuple")
         if not isinstance(function, Global):
             return Instance(_UNKNOWN, args)
         builder = self._builders.get(function.qualified)
-        return builder(*args) if builder else Instance(function, args)
+        if builder is None:
+            return Instance(function, args)
+        if args and type(args[0]) in (str, list, tuple):  # Builders copy these, and the memo can repeat them.
+            self._copied += len(args[0])
+            if self._copied > 2 * self.source.consumed + limits.PICKLE_OPCODES:
+                raise LimitError("The pickle is past the limit on copies of its own data.")
+        return builder(*args)
+
+
+def _spelled_out(text: str) -> tuple[Any, ...]:
+    """Protocol 0 holds the `str` of a storage's identifier."""
+    found = re.match(r"\('storage', <class '([\w.]+)\.(\w+)'>, '(\w+)', '[^']*', (\d+)", text)
+    if not found:
+        raise ValueError("a storage has an invalid identifier")
+    return "storage", Global(found[1], found[2]), found[3], "cpu", int(found[4]), None
 
 
 def _global(module: Any, name: Any) -> Global:

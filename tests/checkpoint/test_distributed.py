@@ -1,0 +1,131 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ckptwatch import paths
+from ckptwatch.checkpoint import folder, open_checkpoint
+from ckptwatch.checkpoint.tensor import ties_among
+from ckptwatch.errors import DamagedCheckpointError, UnsupportedFormatError
+from tests.checkpoint.support import assert_holds, overwrite
+
+DATA = Path(__file__).parent / "data"
+
+WRITER = """
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+rank, root = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
+torch.manual_seed(0)
+mesh = init_device_mesh("cpu", (2,))
+model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 1)), mesh=mesh)
+adam = torch.optim.Adam(model.parameters(), lr=0.25)
+model(torch.randn(3, 4)).sum().backward()
+adam.step()
+weights, moments = get_state_dict(model, adam)
+weights["columns"] = distribute_tensor(torch.randn(3, 5, 2).bfloat16(), mesh, [Shard(1)])
+weights["replicated"] = distribute_tensor(torch.randn(3), mesh, [Replicate()])
+whole = {name: value.full_tensor() for name, value in weights.items()}
+plain = {"count": torch.tensor(3), "empty": torch.zeros(0, 2), "turned": torch.randn(3, 4).t()}
+dcp.save({"model": weights | plain, "optimizer": moments, "step": 11}, checkpoint_id=f"{root}/save")
+if rank == 0:
+    torch.save(whole | plain, f"{root}/whole.pt")
+    torch.save(weights, f"{root}/one_rank.pt")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dcp")
+    ranks = [subprocess.Popen([sys.executable, "-c", WRITER, str(rank), root]) for rank in (0, 1)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return root
+
+
+@pytest.fixture
+def save(written, tmp_path):
+    return shutil.copytree(written / "save", tmp_path / "save"), torch.load(written / "whole.pt")
+
+
+def test_two_ranks_read_as_whole_tensors(save):
+    path, whole = save
+    torch.save({"epoch": 2}, path / "meta.pt")
+    checkpoint = open_checkpoint(path)
+    assert_holds(checkpoint, whole)
+    assert (checkpoint.key, checkpoint.step, checkpoint.epoch) == ("model", 11, 2)
+    (adam,) = checkpoint.optimizers
+    assert (adam.groups[0]["lr"], adam.state["0.weight"]["exp_avg"].shape) == (0.25, (7, 4))
+
+
+def test_one_ranks_dtensors_are_not_passed_off_as_whole(written):
+    assert "shard" in open_checkpoint(written / "one_rank.pt").tensors["0.weight"].unreadable
+
+
+@pytest.mark.parametrize(("data", "shift"), [(b"\xff", 0), (bytes(500), -500)], ids=["value", "records"])
+def test_corruption_names_the_tensor(save, data, shift):
+    path, whole = save
+    overwrite(path / "__1_0.distcp", whole["0.weight"][4:], data, shift)
+    checkpoint = open_checkpoint(path)
+    checkpoint.tensors["0.weight"].to_numpy()
+    assert [damage.tensors for damage in checkpoint.verify()] == [["0.weight"]]
+
+
+def test_an_absent_shard_or_metadata(save):
+    path, _ = save
+    (path / "__1_0.distcp").unlink()
+    checkpoint = open_checkpoint(path)
+    (damage,) = checkpoint.contents.damage
+    assert "__1_0.distcp is absent" in str(damage) and "0.weight" in damage.tensors
+    assert checkpoint.tensors["0.weight"].unreadable
+    (path / ".metadata").unlink()
+    with pytest.raises(DamagedCheckpointError, match="did not finish"):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize("inner", ["", "global_step2"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_equals_its_own_consolidation(stage, inner):
+    checkpoint, expected = (
+        open_checkpoint(DATA / f"zero{stage}" / inner),
+        load_file(DATA / f"zero{stage}.safetensors"),
+    )
+    # DeepSpeed's script makes floats of the buffers, and ckptwatch leaves them as they were saved.
+    assert_holds(
+        checkpoint, {k: v.to(getattr(torch, checkpoint.tensors[k].dtype.name)) for k, v in expected.items()}
+    )
+    assert checkpoint.tensors["hidden.weight"].dtype.name == "float32"
+    assert (checkpoint.step, ties_among(checkpoint.tensors)) == (2, {"head.weight": "embed.weight"})
+    (adam,) = checkpoint.optimizers
+    assert sum(slots["exp_avg"].numel for slots in adam.state.values()) >= 35 + 6 + 20
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_deepspeed_without_a_rank(tmp_path, stage):
+    path = shutil.copytree(DATA / f"zero{stage}", tmp_path / "save")
+    next(path.glob("*/zero_pp_rank_1*optim_states.pt")).unlink()
+    assert stage == 3 or "hidden.weight" in open_checkpoint(path).tensors
+    with pytest.raises(DamagedCheckpointError, match="shard is absent"):
+        open_checkpoint(path).require_readable()
+
+
+def test_deepspeed_with_several_saves_or_model_parallelism(tmp_path):
+    path = shutil.copytree(DATA / "zero1", tmp_path / "save")
+    assert folder.is_one_checkpoint(paths.children(str(path)))
+    shutil.copytree(path / "global_step2", path / "global_step1")
+    assert not folder.is_one_checkpoint(paths.children(str(path)))
+    (path / "global_step2" / "mp_rank_01_model_states.pt").touch()
+    with pytest.raises(UnsupportedFormatError, match="parallelism"):
+        open_checkpoint(path)
