@@ -60,7 +60,13 @@ def _built(runs: Iterable[_Run], repeats: int) -> list[Component]:
 
 def _branches(node: _Node) -> list[_Run]:
     """A module that holds nothing but tensors is a leaf."""
-    return list(_folded(node.children)) if any(child.children for child in node.children.values()) else []
+    inner = node.children.values()
+    if not any(child.children for child in inner):
+        return []
+    own = _Node(
+        node.tensors - sum(c.tensors for c in inner), node.parameters - sum(c.parameters for c in inner)
+    )
+    return [*_folded(node.children), *[("(itself)", own, 1)] * own.tensors]
 
 
 def _folded(nodes: dict[str, _Node]) -> Iterator[_Run]:

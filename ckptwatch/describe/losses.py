@@ -41,7 +41,8 @@ class Curve(Record):
 
 
 def loss_history(checkpoint: Checkpoint, around: Surroundings) -> list[Curve]:
-    top = {key: value for key, value in checkpoint.top.items() if key != checkpoint.key}
+    weights = [checkpoint.key] if checkpoint.key else checkpoint.tensors
+    top = {key: value for key, value in checkpoint.top.items() if key not in weights}
     files = (around.nearby_configs | around.configs).items()
     logs = [content for name, content in files if re.search("trainer_state|history|losses", name)]
     curves: dict[str, Curve] = {}
