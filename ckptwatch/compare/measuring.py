@@ -17,6 +17,8 @@ from ckptwatch.scan import pool
 
 _BLOCK = 1 << 13
 """Values per sum: their float64 copies stay in the cache, and BLAS starts no threads for so few."""
+_ROWS = 8
+"""Blocks per call into NumPy, on the fast path."""
 _SAFE = (1e-250, 1e250)
 """Sums of squares in this range have neither overflowed nor lost anything that counts."""
 _MOST_THREADS = 4
@@ -99,7 +101,11 @@ def measure(pairs: Sequence[tuple[Tensor, Tensor]], meter: Meter) -> list[Gap]:
 
     def run(index: int, start: int, count: int) -> tuple[int, int, Gap]:
         a, b = pairs[index]
-        return index, count, _of_chunk(a, a.read(start, count, buffers.a), b, b.read(start, count, buffers.b))
+        return (
+            index,
+            count,
+            _of_chunk(a, a.read(start, count, buffers.a), b, b.read(start, count, buffers.b), buffers.wide),
+        )
 
     def tasks() -> Iterator[Callable[[], tuple[int, int, Gap]]]:
         for index, (a, b) in enumerate(pairs):
@@ -126,15 +132,33 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 class _Buffers(threading.local):
     def __init__(self) -> None:
         self.a, self.b = Scratch(), Scratch()
+        self.wide = np.empty((3, _ROWS, _BLOCK))
 
 
-def _of_chunk(a: Tensor, raw_a: np.ndarray, b: Tensor, raw_b: np.ndarray) -> Gap:
+def _of_chunk(a: Tensor, raw_a: np.ndarray, b: Tensor, raw_b: np.ndarray, wide: np.ndarray) -> Gap:
     total = Gap()
     with np.errstate(all="ignore"):
-        for start in range(0, len(raw_a), _BLOCK):
-            part = slice(start, start + _BLOCK)
-            total += _of_block(a.dtype.decode(raw_a[part]), b.dtype.decode(raw_b[part]))
+        for start in range(0, len(raw_a), wide[0].size):
+            part = slice(start, start + wide[0].size)
+            x, y = a.dtype.decode(raw_a[part]), b.dtype.decode(raw_b[part])
+            blocks = (_of_block(x[i : i + _BLOCK], y[i : i + _BLOCK]) for i in range(0, len(x), _BLOCK))
+            total += _of_ordinary(x, y, wide) or sum(blocks, Gap())
     return total
+
+
+def _of_ordinary(a: np.ndarray, b: np.ndarray, wide: np.ndarray) -> Gap | None:
+    """The fast path, for finite floats of up to 32 bits, whose squares float64 always holds."""
+    if len(a) % _BLOCK or any(v.dtype.kind != "f" or v.itemsize > 4 for v in (a, b)):
+        return None
+    x, y, difference = wide[:, : len(a) // _BLOCK]
+    x[...], y[...] = a.reshape(x.shape), b.reshape(y.shape)
+    np.subtract(y, x, out=difference)
+    largest = float(max(difference.max(), -difference.min()))
+    if not math.isfinite(largest):
+        return None
+    pairs = ((x, x), (y, y), (x, y), (difference, difference))
+    aa, bb, ab, dd = (Scaled(float((u[:, None, :] @ v[:, :, None]).sum())) for u, v in pairs)
+    return Gap(aa, bb, ab, dd, abs(largest), int(np.count_nonzero(a != b)))
 
 
 def _of_block(a: np.ndarray, b: np.ndarray) -> Gap:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator
@@ -23,6 +25,7 @@ from ckptwatch.user_code import import_object
 Model = Any
 """A module, a function that returns one, a module's class, or `pkg.mod:name` for any of them."""
 
+_log = logging.getLogger(__name__)
 _USE_A_FACTORY = "Name a function that takes no arguments and returns the model."
 
 
@@ -32,7 +35,7 @@ def build_model(
     """The model, without the checkpoint's weights. Without `model`, from a Hugging Face config.
 
     A class gets the checkpoint's hyperparameters, and a PEFT adapter is put around the model. With `meta`,
-    no weights are allocated. A module is returned as it is.
+    no weights are allocated, unless the constructor needs their values. A module is returned as it is.
     """
     named = import_object(model) if isinstance(model, str) else model
     if isinstance(named, nn.Module):
@@ -63,16 +66,31 @@ def described(error: BaseException) -> str:
 
 
 def _without_weights(make: Callable[[], nn.Module]) -> nn.Module:
-    try:
-        with torch.device("meta"):
-            return make()
-    except CkptWatchError:
-        raise
-    except (RuntimeError, TypeError) as error:
-        if "meta" not in str(error).lower():
+    """The second way is for a constructor that computes with tensors, as for drop-path rates."""
+    for way in (lambda: torch.device("meta"), _parameters_on_meta):
+        try:
+            with way(), _StayOnMeta():
+                return make()
+        except CkptWatchError:
             raise
-    with _parameters_on_meta():  # For a constructor that computes with tensors, as for drop-path rates.
-        return make()
+        except Exception as error:
+            if not re.search(r"\bmeta\b", str(error), re.IGNORECASE):
+                raise
+    _log.warning("The model cannot be built on the meta device, so its weights are allocated.")
+    return make()
+
+
+class _StayOnMeta(torch.overrides.TorchFunctionMode):
+    """Factories often end with `.to(device)`, which has no values to move."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.cuda) and args[0].is_meta:
+            given = (getattr(value, "dtype", value) for value in (*args[1:], *kwargs.values()))
+            return args[0].to(
+                next((value for value in given if isinstance(value, torch.dtype)), args[0].dtype)
+            )
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -140,6 +140,9 @@ def _check_tensors(
     doubts = "".join(f" {sentence}" for sentence in plan.ambiguous[:2])
     for name in plan.missing:
         audit.add(rules.MissingTensor, Evidence(f"{name} is missing from the checkpoint.{doubts}", name))
+    for name, tensor in checkpoint.tensors.items() if checkpoint.path else ():
+        if tensor.unreadable and "no values" in tensor.unreadable:
+            audit.add(rules.MissingTensor, Evidence(f"{name} cannot be loaded: {tensor.unreadable}.", name))
     for name, fault in plan.mismatched.items():
         audit.add(rules.MismatchedTensor, Evidence(f"{name} {fault}.", name))
     for name in plan.unexpected:
@@ -199,9 +202,9 @@ def _check_names(plan: Fit, from_config: bool, has_loader: bool, audit: Audit) -
 
 def _without_quantized(plan: Fit, module: nn.Module, audit: Audit) -> Fit:
     """A quantized layer is stored packed, beside its scales, in a layout that only its backend knows."""
-    if not getattr(_config_of(module), "quantization_config", None):
-        return plan
-    layers = {module_of(name) for name, value in plan.state.items() if getattr(value, "ndim", 0) > 1}
+    layers = {module_of(name) for name in plan.state if name.endswith("._packed_params")}  # torch's own
+    if getattr(_config_of(module), "quantization_config", None):
+        layers |= {module_of(name) for name, value in plan.state.items() if getattr(value, "ndim", 0) > 1}
     packed = layers & {owner for name in plan.unexpected for owner in _owners(name)}
     if packed:
         audit.not_checked.append(f"The shapes of {counted(len(packed), 'quantized layer')}.")

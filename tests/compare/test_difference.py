@@ -29,6 +29,13 @@ def test_numbers_match_float64_across_formats_and_dtypes(save, shape, other):
     assert change.changed_fraction == int((x != y).sum()) / x.numel()
 
 
+def test_one_nan_in_a_large_tensor():
+    a, b = torch.ones(1 << 17), torch.ones(1 << 17)
+    b[70_000] = math.nan
+    assert (one(a, b).status, one(a, b).changed_fraction) == ("non-finite", 2**-17)
+    assert one(b, b * 2).rel_change == 1
+
+
 def test_a_transposed_view_equals_its_copy(save):
     view = torch.randn(30, 20).T
     result = diff(save("a.pt", {"w": view}), save("b.pt", {"w": view.contiguous()}))

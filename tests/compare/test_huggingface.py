@@ -56,6 +56,16 @@ def test_an_old_bert_passes(tiny, pretrained):
     assert validate(folder).verdict == "ok"
 
 
+def test_a_wrapper_that_calls_from_pretrained(llama):
+    import transformers
+
+    def wrapper():
+        return torch.nn.ModuleDict({"net": transformers.AutoModelForCausalLM.from_pretrained(llama.path)})
+
+    assert validate(wrapper().state_dict(), wrapper).findings == []
+    assert only_finding(llama, model=wrapper).rule == "renamed-tensor"
+
+
 def test_both_tied_names_absent(llama):
     llama.edit_weights(lambda tensors: tensors.pop("model.embed_tokens.weight"))
     assert only_finding(llama).tensors == ["model.embed_tokens.weight", "lm_head.weight"]

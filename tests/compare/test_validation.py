@@ -92,6 +92,34 @@ def test_no_weights_are_allocated():
     assert validate(huge().state_dict(), huge).verdict == "ok"
 
 
+def test_a_factory_may_move_its_model():
+    result = validate({"weight": torch.ones(1)}, lambda: nn.Linear(10**7, 10**7).to("cpu").cpu().half())
+    assert result.parameters > 10**14
+
+
+def test_a_factory_that_needs_its_values_gets_them_and_a_remark(caplog):
+    def needy():
+        model = net()
+        model.scale = model[0].weight.max().item()
+        return model
+
+    assert validate(net().state_dict(), needy).verdict == "ok"
+    assert "weights are allocated" in caplog.text
+
+
+def test_a_file_of_meta_tensors_holds_nothing_to_load(save):
+    result = validate(save("a.pt", net().to("meta").state_dict()), net)
+    assert result.verdict == "error" and "has no values" in result.findings[0].message
+
+
+def test_torchs_packed_layers_are_not_checked(save):
+    def quantized():
+        return torch.ao.quantization.quantize_dynamic(net())
+
+    result = validate(save("a.pt", quantized().state_dict()), quantized)
+    assert result.verdict == "ok" and "2 quantized layers" in result.not_checked[0]
+
+
 def test_the_policy_weighs_findings_by_layer():
     state = {name: value for name, value in net().state_dict().items() if not name.startswith("2.")}
     policy = {"overrides": [{"layers": ["2"], "rules": {"missing-tensor": "ignore"}}]}
