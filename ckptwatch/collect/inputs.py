@@ -19,7 +19,8 @@ from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.checkpoint.base import parsing
 from ckptwatch.checkpoint.file import File
 from ckptwatch.checkpoint.storage import Spool, Storage, ZipStorage
-from ckptwatch.checkpoint.tensor import Scratch, StoredTensor, Tensor, checked_shape, row_major_strides
+from ckptwatch.checkpoint.stored import StoredTensor
+from ckptwatch.checkpoint.tensor import Scratch, Tensor, checked_shape, row_major_strides
 from ckptwatch.collect.capture.trees import mapped
 from ckptwatch.compare.values import is_inert
 from ckptwatch.dtypes import dtype_named
@@ -109,7 +110,7 @@ def _members(file: File) -> dict[str, Storage]:
         archive = zipfile.ZipFile(file.stream())
     except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
         raise file.corrupt(f"it is not a complete zip archive ({error})") from None
-    spool = Spool(file, archive)
+    spool = Spool(file)
     return {i.filename.removesuffix(".npy"): ZipStorage(file, 0, i, spool) for i in archive.infolist()}
 
 

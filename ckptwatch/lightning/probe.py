@@ -74,8 +74,13 @@ class Probe:
             interception.close()
             self._finish(recorder)
 
-    def capture(self, trainer: Any, pl_module: Any, averaged: bool, folder: str | None) -> Capture | None:
-        """None before the first batch. Under FSDP2, all ranks must call this together."""
+    def capture(
+        self, trainer: Any, pl_module: Any, averaged: bool, folder: str | None, **facts: Any
+    ) -> Capture | None:
+        """None before the first batch. Under FSDP2, all ranks must call this together.
+
+        `facts` go into the manifest of the arrays in `folder`.
+        """
         self.after_batch()
         _require_runnable(trainer, pl_module)
         ready = bool(self._probe or self._replay)
@@ -86,7 +91,7 @@ class Probe:
         if not ready:
             return None
         try:
-            capture = self._run(trainer, pl_module, "live" if averaged else "saved", folder)
+            capture = self._run(trainer, pl_module, "live" if averaged else "saved", folder, facts)
         except Exception:
             if not self._proven:  # It may stem from an earlier version of the model.
                 self._replay = None
@@ -123,11 +128,13 @@ class Probe:
                 "No watched module was seen being called in a training step. Pass probe= to run them."
             )
 
-    def _run(self, trainer: Any, pl_module: Any, weights: str, folder: str | None) -> Capture:
+    def _run(
+        self, trainer: Any, pl_module: Any, weights: str, folder: str | None, facts: dict[str, Any]
+    ) -> Capture:
         replay = self._replay
         identity = replay.identity if replay else f"probe {_name_of(self._probe)}"
         observer = Observer(pl_module, choose(pl_module, self._patterns), replay.samples if replay else None)
-        facts = {"step": trainer.global_step, "input": identity, "weights": weights}
+        facts = {**facts, "step": trainer.global_step, "input": identity, "weights": weights}
         with Arrays(folder, self._limits.max_arrays_mb * 1e6, facts) as arrays:
             with _as_in_training(trainer, pl_module), observer.watching(arrays):
                 if replay:

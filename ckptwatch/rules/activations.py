@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptwatch.dtypes import DTYPES
 from ckptwatch.findings import Severity
 from ckptwatch.rules.base import Evidence, Rule, View, option
+from ckptwatch.rules.series import Series, comparable, series_of
 from ckptwatch.snapshot import Activation
 
 _RUINED = ("non-finite", "negative-variance", "weight-collapse", "divergence")
@@ -16,28 +17,6 @@ _RESCALED = ("weight-explosion", "outlier-value")
 _FLOAT16_MAX = DTYPES["float16"].largest
 _FEW = 8
 """Fewer units, samples or values than this say too little."""
-
-
-@dataclass(frozen=True)
-class _Series:
-    """One measure of one output: now, and at the remembered saves that had the same probe input."""
-
-    name: str
-    layer: Activation
-    now: float
-    past: list[float]
-    steps: list[int | None]
-    order: int
-    was_flagged: bool
-    """The same rule named it at the parent save."""
-
-    def formerly(self, value: float, shown: str) -> str:
-        step = self.steps[len(self.past) - 1 - self.past[::-1].index(value)]
-        return f"{shown} before" if step is None else f"{shown} at step {step:,}"
-
-    def evidence(self, message: str, at_most: Severity) -> Evidence:
-        """The first layer in execution order leads, as the later ones only pass its fault on."""
-        return Evidence(message, self.name, -self.order, at_most=at_most)
 
 
 @dataclass
@@ -61,12 +40,11 @@ class NonFiniteActivation(Rule):
             return
         for remark in capture.not_checked:
             view.skip(remark)
-        before = next((layers for _, layers in reversed(_comparable(view))), None)
+        before = next((layers for _, layers in reversed(comparable(view))), None)
         if before is None and any(save.capture for save in view.past.saves):
             view.skip("activations against earlier saves: the probe input has changed")
-        if before is None and not capture.finite_input:
-            view.skip("non-finite activations: the probe input itself holds NaN or Inf")
-            return
+        if not capture.finite_input:
+            view.skip("activations that hold NaN: the probe input itself holds NaN or Inf")
         is_fatal = capture.finite_input and not capture.finite_result
         for name, layer in capture.layers.items():
             old = (before or {}).get(name)
@@ -107,7 +85,7 @@ class DeadUnits(Rule):
     min_fraction: float = option(0.5, "The share of a layer's units that must be dead.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        for series in _series(view, self, _dead_share):
+        for series in series_of(view, self, _dead_share):
             if _has_gone_flat(series, self.min_fraction):
                 layer, least = series.layer, min(series.past, default=None)
                 where = f"{'after' if layer.before_gate else 'of'} {series.name}"
@@ -139,7 +117,7 @@ class Saturation(Rule):
     min_fraction: float = option(0.5, "The share of a layer's values that must be saturated.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        for series in _series(view, self, _saturated_share):
+        for series in series_of(view, self, _saturated_share):
             layer, least = series.layer, min(series.past, default=None)
             # A generator's final tanh is meant to reach its ends for a plain background.
             threshold = max(self.min_fraction, 0.95) if layer.prediction else self.min_fraction
@@ -155,7 +133,7 @@ def _saturated_share(layer: Activation) -> float | None:
     return None if is_confidence or layer.stats.numel < 4 * _FEW else layer.saturated
 
 
-def _has_gone_flat(series: _Series, threshold: float) -> bool:
+def _has_gone_flat(series: Series, threshold: float) -> bool:
     """Whether the share of units or values that still pass a gradient has collapsed."""
     if series.now < threshold:
         return False
@@ -174,7 +152,8 @@ def _has_gone_flat(series: _Series, threshold: float) -> bool:
 class ConstantOutput(Rule):
     """A layer's output no longer depends on the input: all samples of the probe input give nearly the same.
 
-    Layers that never varied, such as position embeddings, pass.
+    Layers that never varied, such as position embeddings, pass. A language model's first lesson is a nearly
+    constant one, so the fall must be total, end a steady stretch, or last for three saves.
     """
 
     name = "constant-output"
@@ -182,20 +161,39 @@ class ConstantOutput(Rule):
         "The representation has collapsed, so later layers cannot tell samples apart. Check for a loss that "
         "a constant satisfies, for a gate or a scale at zero, and for too high a learning rate."
     )
-    yields_to = ("non-finite-activation", "dead-units", "saturation")
+    yields_to = ("non-finite-activation", "dead-units", "saturation", "float16-limit")
     max_variation: float = option(
-        0.01, "The variation between samples, over the output's size, that is none."
+        0.01, "The variation between samples, over their size, that counts as none."
     )
     factor: float = option(20.0, "How many times larger the variation must have been at a recent save.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        for series in _series(view, self, lambda layer: None if _is_probability(layer) else layer.variation):
+        # A few huge constant features dwarf the variation of the others, without lessening it.
+        lessened = {s.name for s in series_of(view, self, _deviation) if s.now < max(s.past, default=0.0) / 2}
+        for series in series_of(view, self, _variation):
             most = max(series.past, default=0.0)
-            has_fallen = most > max(self.factor * series.now, self.max_variation)
-            if series.now < self.max_variation and (has_fallen or series.was_flagged):
+            has_fallen = most > max(self.factor * series.now, self.max_variation) and series.name in lessened
+            has_collapsed = series.was_flagged or (has_fallen and self._is_no_dip(series))
+            if has_collapsed and series.now < self.max_variation:
                 past = f" ({series.formerly(most, f'{most:.0%}')})" if has_fallen else ""
                 message = f"The output of {series.name} varies by {series.now:.2%} between samples{past}."
                 yield series.evidence(message, _unless(view, *_RUINED))
+
+    def _is_no_dip(self, series: Series) -> bool:
+        recent, steps = series.past[-3:], series.steps
+        if series.now < self.max_variation / 100 or len(recent) < 3:
+            return series.now < self.max_variation / 100
+        was_steady = min(recent) > max(0.7 * max(recent), self.factor * series.now)
+        has_lasted = max(recent[1:]) < self.max_variation and (steps[-1] or 0) - (steps[-2] or 0) >= 50
+        return was_steady or has_lasted
+
+
+def _variation(layer: Activation) -> float | None:
+    return None if _is_probability(layer) else layer.variation
+
+
+def _deviation(layer: Activation) -> float | None:
+    return None if layer.variation is None else layer.variation * (layer.stats.abs_mean or 0.0)
 
 
 @dataclass
@@ -214,7 +212,7 @@ class Float16Limit(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         if view.snapshot.capture is None or not view.snapshot.capture.float16:
             return
-        for series in _series(view, self, _peak_in_float16):
+        for series in series_of(view, self, _peak_in_float16):
             peak, past, limit = series.now, series.past, self.fraction * _FLOAT16_MAX
             is_heading_there = bool(past) and peak > limit / 4 and peak**3 > _FLOAT16_MAX * past[-1] ** 2
             if peak > limit or is_heading_there:
@@ -252,19 +250,21 @@ class ActivationJump(Rule):
         if {"dead-units", "saturation", "constant-output", "float16-limit"} & view.found.keys() - old:
             return
         level = _unless(view, *_RUINED, *_RESCALED, "weight-jump", "weights-zeroed", "rollback")
-        for series in _series(view, self, _scale):
-            if self._has_leapt(series.now, series.past):
+        # Training that leaves a plateau makes outputs grow to an ordinary scale, and tell samples apart.
+        waking = {s.name for s in series_of(view, self, _variation) if s.past and s.now > 1.5 * s.past[-1]}
+        for series in series_of(view, self, _scale):
+            if self._has_leapt(series.now, series.past, series.name in waking):
                 last = series.formerly(series.past[-1], f"{series.past[-1]:.3g}")
                 message = f"The RMS of the output of {series.name} went from {last} to {series.now:.3g}."
                 yield series.evidence(message, level)
 
-    def _has_leapt(self, now: float, past: list[float]) -> bool:
+    def _has_leapt(self, now: float, past: list[float], is_waking: bool) -> bool:
         if not past or not all(past[-2:]):
             return False
         if len(past) == 1:
             return now > self.factor**2 * max(past[0], 1.0)
-        # Growing up to the ordinary scale of 1 is how training leaves a plateau.
-        beyond = max(now / max(*past, 1 / self.factor), min(past[-3:]) / (now or 1e-300))
+        floor = 1.0 if is_waking or past[-1] > 1.2 * past[-2] else 0.02
+        beyond = max(now / max(*past, floor), min(past[-3:]) / (now or 1e-300))
         return beyond > self.factor and math.log(beyond) > 2 * abs(math.log(past[-1] / past[-2]))
 
 
@@ -274,30 +274,6 @@ def _scale(layer: Activation) -> float | None:
 
 def _is_probability(layer: Activation) -> bool:
     return layer.prediction and layer.gate in ("sigmoid", "softmax") and not layer.before_gate
-
-
-def _comparable(view: View) -> list[tuple[int | None, dict[str, Activation]]]:
-    """The steps and layers of the remembered saves that had this one's probe input, oldest first."""
-    now = view.snapshot.capture
-    return [
-        (s.step, s.capture.layers)
-        for s in view.past.saves
-        if now and s.capture and s.capture.input == now.input
-    ]
-
-
-def _series(view: View, rule: Rule, measure: Callable[[Activation], float | None]) -> Iterator[_Series]:
-    capture, parent, earlier = view.snapshot.capture, view.past.previous, _comparable(view)
-    findings = [item for item in parent.findings if item.rule == rule.name] if parent else []
-    flagged = {name for item in findings for name in item.tensors}
-    for order, (name, layer) in enumerate(capture.layers.items() if capture else ()):
-        now = measure(layer)
-        if now is None or layer.stats.nan:
-            continue
-        alike = [(step, at[name]) for step, at in earlier if name in at]
-        known = [(step, value) for step, old in alike if (value := measure(old)) is not None]
-        past, steps = [value for _, value in known], [step for step, _ in known]
-        yield _Series(name, layer, now, past, steps, order, name in flagged)
 
 
 def _unless(view: View, *causes: str) -> Severity:

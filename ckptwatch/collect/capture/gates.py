@@ -32,9 +32,9 @@ _RECURRENT = {
 
 
 class GateSpy(TorchFunctionMode):
-    """Sees each torch function of a forward pass. `on_gate` gets a gate's input tag and its result."""
+    """Sees each torch function of a forward pass. `on_gate` gets a gate's input tags and its result."""
 
-    def __init__(self, on_gate: Callable[[str, Gate, torch.Tensor], object]) -> None:
+    def __init__(self, on_gate: Callable[[list[str], Gate, torch.Tensor], object]) -> None:
         super().__init__()
         self.weight_uses = 0
         """How many operations have involved a parameter so far."""
@@ -46,14 +46,13 @@ class GateSpy(TorchFunctionMode):
         return gate if gate and version == _version(tensor) else None
 
     def tag(self, tensor: torch.Tensor, name: str) -> None:
-        """Call `on_gate` with `name` if a gate is applied to `tensor`. The first tag holds."""
-        if self._tags.get(tensor, (None, None))[1] != _version(tensor):
-            self._tags[tensor] = (name, _version(tensor))
+        """Call `on_gate` with `name` if a gate is applied to `tensor`."""
+        self._tags[tensor] = ([*self._take_tags(tensor), name], _version(tensor))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").rstrip("_"), kwargs or {}
         gate = _clamp(args, kwargs) if name == "hardtanh" else _GATES.get(name)
-        tag = self._take_tag(args[0]) if gate and args and isinstance(args[0], torch.Tensor) else None
+        tags = self._take_tags(args[0]) if gate and args and isinstance(args[0], torch.Tensor) else None
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(first, torch.Tensor):
@@ -62,13 +61,13 @@ class GateSpy(TorchFunctionMode):
             self.weight_uses += 1
         if made := gate or _RECURRENT.get(name):
             self._made[first] = (made, _version(first))
-        if tag and gate:
-            self._on_gate(tag, gate, first)
+        if tags and gate:
+            self._on_gate(tags, gate, first)
         return result
 
-    def _take_tag(self, tensor: torch.Tensor) -> str | None:
-        name, version = self._tags.pop(tensor, (None, None))
-        return name if version == _version(tensor) else None
+    def _take_tags(self, tensor: torch.Tensor) -> list[str]:
+        names, version = self._tags.pop(tensor, ([], None))
+        return names if version == _version(tensor) else []
 
 
 def _clamp(args: Any, kwargs: dict[str, Any]) -> Gate:

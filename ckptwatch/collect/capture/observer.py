@@ -118,18 +118,19 @@ class Observer:
         )
         self._any_broken |= broken
         if gate := self._spy.maker_of(output.original):
-            self._on_gate(output.name, gate, output.original, before=False)
+            self._on_gate([output.name], gate, output.original, before=False)
         else:
             self._spy.tag(output.original, output.name)
         if self._arrays:
             self._arrays.add(output)
 
-    def _on_gate(self, name: str, gate: Gate, result: torch.Tensor, before: bool = True) -> None:
+    def _on_gate(self, names: list[str], gate: Gate, result: torch.Tensor, before: bool = True) -> None:
         if type(result) is torch.Tensor and not result.is_nested:
             facts = measures.of_gate(result, gate, self._units)
-            self._found[name] = replace(self._found[name], before_gate=before, **facts)
-            self._weight_uses[name] = self._spy.weight_uses
-            self._gated.setdefault(result, []).append(name)
+            for name in names:
+                self._found[name] = replace(self._found[name], before_gate=before, **facts)
+                self._weight_uses[name] = self._spy.weight_uses
+            self._gated.setdefault(result, []).extend(names)
 
 
 class Arrays:
