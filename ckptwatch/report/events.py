@@ -26,11 +26,9 @@ class Batch:
         self.event = Event(step=max(-(2**63), min(step, 2**63 - 1)), wall_time=wall_time or time.time())
         self._add = self.event.summary.value.add
 
-    def scalar(self, tag: str, value: float | None, description: str = "") -> None:
+    def scalar(self, tag: str, value: float | None) -> None:
         if value is not None:
-            added = self._add(tag=tag, simple_value=value if abs(value) <= _FLOAT32_MAX else value * np.inf)
-            if description:
-                added.metadata.summary_description = description
+            self._add(tag=tag, simple_value=value if abs(value) <= _FLOAT32_MAX else value * np.inf)
 
     def histogram(self, tag: str, stats: TensorStats) -> None:
         """Of the finite values. There is none without such values, or beyond TensorBoard's float32."""

@@ -46,10 +46,11 @@ class HeatMap:
     def fits(self, snapshot: Snapshot) -> bool:
         return any(plain_name(name) in self._rows for name in snapshot.weights)
 
-    def add(self, step: int, report: Report, snapshot: Snapshot, baseline: Norms) -> None:
-        while self.columns and self.columns[-1].first_step > step:
+    def add(self, report: Report, parent: Report | None, snapshot: Snapshot, baseline: Norms) -> None:
+        while self.columns and (parent is None or self.columns[-1].first_step > parent.step):
             self.columns.pop()
-        self.columns.append(Column(step, step, 1, self._change(snapshot, baseline), self._severity(report)))
+        change, severity = self._change(snapshot, baseline), self._severity(report)
+        self.columns.append(Column(report.step, report.step, 1, change, severity))
         if len(self.columns) > COLUMNS:
             sizes = [a.saves + b.saves for a, b in zip(self.columns[:-2], self.columns[1:-1], strict=True)]
             at = sizes.index(min(sizes))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -70,5 +70,6 @@ def _joined(groups: dict[str, list[str]], limit: int) -> dict[str, list[str]]:
 
 
 def _span(first: str, last: str) -> str:
-    shared = os.path.commonprefix([first, last]).rfind(".") + 1
+    pairs = zip(first.split(".")[:-1], last.split(".")[:-1], strict=False)
+    shared = sum(len(part) + 1 for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     return first if first == last else f"{first} to {last[shared:]}"

@@ -25,7 +25,7 @@ def code(text: str) -> str:
     return f"`{text}`" if re.fullmatch(r"[\w./:=-]{1,1000}", text) else f"<code>{escaped(text)}</code>"
 
 
-def answers(story: Story, resume_from: SavedFile | None) -> str:
+def answers(story: Story, choices: Sequence[tuple[SavedFile, str]]) -> str:
     """When, in which layer, and which file to resume from."""
     lines = [f"### {story.verdict.upper()}: {story.headline}", ""]
     if cause := story.cause:
@@ -34,10 +34,10 @@ def answers(story: Story, resume_from: SavedFile | None) -> str:
     if omen := story.omen:
         where = f" in {_names(omen.tensors)}" if omen.tensors else ""
         lines.append(f"- **Earlier warning:** {code(omen.rule)} at step {omen.step:,}{where}")
-    file = (
-        f"{code(resume_from.path)} (step {resume_from.step:,})" if resume_from else "no good save is on disk"
-    )
-    lines.append(f"- **Resume from:** {file}")
+    for label, (file, what) in zip(("Resume from", "Or from"), choices, strict=False):
+        lines.append(f"- **{label}:** {code(file.path)} (step {file.step:,}, {what})")
+    if not choices:
+        lines.append("- **Resume from:** no good save is on disk")
     if story.latest:
         lines.append(f"- **Latest save:** step {story.latest.step:,}, {story.latest.verdict}")
     return "\n".join([*lines, "", escaped(cause.advice)] if cause else lines)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ckptwatch import paths
-from ckptwatch.findings import RANK, SavedFile
+from ckptwatch.findings import RANK, Finding, SavedFile
 from ckptwatch.names import listing
 from ckptwatch.report.heat import HeatMap
 from ckptwatch.report.story import Story
@@ -28,7 +28,7 @@ _WIDTH, _LEFT, _RIGHT, _TOP, _HEIGHT = 720, 290, 712, 58, 448
 
 
 @functools.lru_cache(maxsize=4)
-def glance(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> bytes:
+def _card(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> bytes:
     image = Image.new("RGB", (600, 400), "white")
     draw = ImageDraw.Draw(image)
     draw.rectangle((0, 0, 600, 72), _COLOURS[verdict])
@@ -43,21 +43,22 @@ def glance(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> by
 
 
 def answers(story: Story, resume_from: SavedFile | None) -> bytes:
-    rows = []
-    if cause := story.cause:
-        rows.append((f"{cause.rule} in", listing(cause.tensors, 1) or "the model as a whole"))
-    if omen := story.omen:
-        rows.append(
-            (f"Earlier, at step {omen.step:,}: {omen.rule} in", listing(omen.tensors, 1) or "the model")
-        )
-    if not cause:
+    if not story.cause:
+        # The same at every healthy save, so that it is drawn once.
         headline = "Some saves were not checked" if story.unchecked else "No faults so far"
-        return glance(story.verdict, headline, (("The file to resume from is in the Text tab", ""),))
+        return _card(story.verdict, headline, (("Resume from", "The file named in the Text tab"),))
+    rows = [(f"{story.cause.rule}, in", _where(story.cause))]
+    if omen := story.omen:
+        rows.append((f"Before that, at step {omen.step:,}: {omen.rule}, in", _where(omen)))
     if resume_from:
         rows.append((f"Resume from step {resume_from.step:,}", paths.shown(resume_from.path)))
     else:
         rows.append(("Resume from", "No good save is on disk"))
-    return glance(story.verdict, story.headline, tuple(rows))
+    return _card(story.verdict, story.headline, tuple(rows))
+
+
+def _where(finding: Finding) -> str:
+    return listing(finding.tensors, 1) or "the model as a whole"
 
 
 def heat_map(heat: HeatMap) -> bytes:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptwatch.findings import RANK, Report, SavedFile
@@ -54,16 +55,30 @@ class Board:
         self._names: list[str] = []
         self._broken: set[str] = set()
 
-    def log(self, report: Report, snapshot: Snapshot, resume_from: SavedFile | None = None) -> None:
-        """Write one save. For one that is already written, only what its findings decide."""
+    def log(
+        self,
+        report: Report,
+        snapshot: Snapshot,
+        resume_from: SavedFile | None = None,
+        last_clean: SavedFile | None = None,
+    ) -> None:
+        """Write one save. For one that is already written, only what its findings decide.
+
+        `resume_from` is the run's last good save. A healthy save needs none, since it is that itself.
+        """
         batch = _overview(report)
-        if report.id not in self._stories:
+        is_new = report.id not in self._stories
+        self._tell(report)
+        if is_new:
             self._follow(report, snapshot)
             self._layers(batch, snapshot)
         elif self._heat:
             self._heat.revise(report)
-        self._tell(report)
-        self._conclude(batch, report, resume_from)
+        if not is_new or report.verdict != "ok" or self._is_news(report):
+            batch.text("ckptwatch/findings", markdown.findings(report))
+        if resume_from is None and report.verdict == "ok" and report.path:
+            resume_from = SavedFile(report.step, report.path)
+        self._conclude(batch, report, resume_from, last_clean)
         self.add_event(batch.event)
 
     def replay(self, history: History) -> None:
@@ -71,10 +86,12 @@ class Board:
         for report, snapshot in self._retrace(history, arrays=True):
             batch = _overview(report)
             self._layers(batch, snapshot)
-            if report is history.branch[-1]:
-                self._conclude(batch, report, history.on_disk(history.good()))
-            elif any(episode.saves == 1 for episode in self._stories[report.id].ongoing):
+            if self._is_news(report):
                 batch.text("ckptwatch/findings", markdown.findings(report))
+            if report is history.branch[-1]:
+                self._conclude(
+                    batch, report, history.on_disk(history.good()), history.on_disk(history.clean())
+                )
             self.add_event(batch.event)
 
     def prime(self, history: History) -> None:
@@ -104,6 +121,16 @@ class Board:
     def _tell(self, report: Report) -> None:
         self._stories[report.id] = self._stories.get(report.parent, Story()).after(report)
 
+    def _parent(self, report: Report) -> Report | None:
+        return self._stories.get(report.parent, Story()).latest
+
+    def _is_news(self, report: Report) -> bool:
+        """TensorBoard keeps a sample of ten texts, which repeats would crowd."""
+        parent = self._parent(report)
+        if not parent or (parent.verdict, parent.not_checked) != (report.verdict, report.not_checked):
+            return True
+        return any(episode.saves == 1 for episode in self._stories[report.id].ongoing)
+
     def _follow(self, report: Report, snapshot: Snapshot) -> None:
         """Take in a new save: which layers have tags, the heat map, and the norms for the next change."""
         named = [name for finding in report.findings for name in finding.tensors[:_NAMED_PER_FINDING]]
@@ -120,7 +147,7 @@ class Board:
             self._activations.choose(spread(list(snapshot.capture.layers), self._activations.count))
             self._activations.name(name for name in named if name in snapshot.capture.layers)
         if self._heat:
-            self._heat.add(_step(report), report, snapshot, self._norms.get(snapshot.baseline, {}))
+            self._heat.add(report, self._parent(report), snapshot, self._norms.get(snapshot.baseline, {}))
 
     def _layers(self, batch: Batch, snapshot: Snapshot) -> None:
         baseline = self._norms.get(snapshot.baseline, {})
@@ -154,11 +181,13 @@ class Board:
                 batch.scalar(f"{prefix}/non_finite", layer.stats.non_finite or None)
                 batch.histogram(f"{prefix}/values", layer.stats)
 
-    def _conclude(self, batch: Batch, report: Report, resume_from: SavedFile | None) -> None:
+    def _conclude(
+        self, batch: Batch, report: Report, good: SavedFile | None, clean: SavedFile | None
+    ) -> None:
         story = self._stories[report.id]
-        batch.text("ckptwatch/answers", markdown.answers(story, resume_from))
-        batch.text("ckptwatch/findings", markdown.findings(report))
-        batch.image("ckptwatch/at_a_glance", pictures.answers(story, resume_from))
+        choices = story.choices(good, clean)
+        batch.text("ckptwatch/answers", markdown.answers(story, choices))
+        batch.image("ckptwatch/at_a_glance", pictures.answers(story, choices[0][0] if choices else None))
         if self._heat and self._heat.columns:
             batch.image("ckptwatch/change_by_layer", pictures.heat_map(self._heat))
 
@@ -170,8 +199,11 @@ class _Tags:
         self.count = count
         self.tags: dict[str, str] = {}
         self._chosen, self._named = count, _NAMED
+        self._misread = r"(?<=\d)\.(?=[eE])"
 
-    def choose(self, names: Iterable[str]) -> None:
+    def choose(self, names: Sequence[str]) -> None:
+        if not self.tags and any(re.search(r"\d\.\d\d", name) for name in names):
+            self._misread = r"(?<=\d)\.(?=[eE\d])"
         self._chosen -= self._admit(names, self._chosen)
 
     def name(self, names: Iterable[str]) -> None:
@@ -179,16 +211,17 @@ class _Tags:
 
     def _admit(self, names: Iterable[str], room: int) -> int:
         new = [name for name in dict.fromkeys(map(plain_name, names)) if name not in self.tags][:room]
-        self.tags.update((name, printable(name)) for name in new)
+        for name in new:
+            # TensorBoard sorts `3.10` and `2.encoder` as decimals and exponents. A slash keeps them in order.
+            tag = re.sub(self._misread, "/", printable(name))
+            while tag in self.tags.values():
+                tag += "'"
+            self.tags[name] = tag
         return len(new)
 
 
-def _step(report: Report) -> int:
-    return report.step if report.logger_step is None else report.logger_step
-
-
 def _overview(report: Report) -> Batch:
-    batch = Batch(_step(report), report.time)
+    batch = Batch(report.step if report.logger_step is None else report.logger_step, report.time)
     for tag, value in overview(report).items():
         batch.scalar(tag, value)
     return batch

@@ -1,0 +1,99 @@
+"""What TensorBoard output costs a save, and the report's size and load time, on a long made-up run.
+
+    python benchmarks/review.py [--tensors 1000] [--saves 500] [--keep FOLDER]
+
+The exit status is 1 if logging a late save takes more than twice as long as logging an early one.
+"""
+
+import argparse
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import ckptwatch
+from ckptwatch.examine import judge_alone
+from ckptwatch.history import History
+from ckptwatch.judging import Judge
+from ckptwatch.policy import load_policy
+from ckptwatch.report.tensorboard import Board, FolderWriter
+from ckptwatch.snapshot import Loss
+
+PARTS = ("attn.q", "attn.k", "attn.v", "attn.o", "mlp.up", "mlp.down")
+
+
+def timed(call, *arguments):
+    start = time.process_time()
+    call(*arguments)
+    return time.process_time() - start
+
+
+def saves(history, tensors, count):
+    """Random walks, with a jump at 60% of the run and NaN from 90% on."""
+    torch.manual_seed(0)
+    policy = load_policy(None)
+    judge, weights = Judge(history, policy), torch.randn(tensors, 16, 16) * 0.05
+    names = [f"layers.{i // len(PARTS)}.{PARTS[i % len(PARTS)]}.weight" for i in range(tensors)]
+    for save in range(count):
+        weights += torch.randn_like(weights) * 1e-3 * (1.05 - save / count)
+        if save == count * 6 // 10:
+            weights[tensors // 3].normal_(0, 0.05)
+        if save == count * 9 // 10:
+            weights[tensors // 2, 0] = torch.nan
+        snapshot = judge_alone(dict(zip(names, weights, strict=True)), policy)[1]
+        judgement = judge.assess(
+            replace(snapshot, step=100 * (save + 1), loss=Loss(2 + 20 / (save + 5))), None
+        )
+        judge.record(judgement, None)
+        yield judgement.report, judgement.snapshot
+
+
+def load_time(file):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        start = time.perf_counter()
+        page.goto(file.as_uri())
+        page.wait_for_selector("body[data-ready]", timeout=120_000)
+        return time.perf_counter() - start
+
+
+def main(folder, tensors, count):
+    history, events, writer = History(str(folder / "ckptwatch"), "run"), [], FolderWriter(folder / "board")
+    board, logging, writing = Board(events.append, 128), [], []
+    for save in saves(history, tensors, count):
+        logging.append(timed(board.log, *save))
+        writing.append(timed(writer.add_event, events.pop()) + timed(writer.flush))
+    early, late = statistics.median(logging[5:15]), statistics.median(logging[-10:])
+    size = sum(file.stat().st_size for file in (folder / "board").iterdir())
+    print(f"{tensors:,} tensors, {count:,} saves; CPU time except for the page's load")
+    print(
+        f"log an early save  {early * 1e3:7.1f} ms\nlog a late save    {late * 1e3:7.1f} ms, {late / early:.2f}×"
+    )
+    print(
+        f"checksum and write {statistics.median(writing) * 1e3:7.1f} ms, {size / count / 1e3:.0f} kB a save"
+    )
+    print(f"replay at a resume {timed(Board(writer.add_event, 128).replay, history):7.1f} s")
+    page = folder / "report.html"
+    print(
+        f"write the report   {timed(ckptwatch.write_report, folder, page):7.1f} s, {page.stat().st_size / 1e6:.1f} MB"
+    )
+    if shutil.which("chromium"):
+        print(f"load and draw it   {load_time(page):7.1f} s")
+    return int(late > 2 * early)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensors", type=int, default=1000)
+    parser.add_argument("--saves", type=int, default=500)
+    parser.add_argument("--keep", type=Path, help="A new folder for the history, the events and the page.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main((options.keep or Path(scratch)).resolve(), options.tensors, options.saves))

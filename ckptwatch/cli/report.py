@@ -1,0 +1,49 @@
+"""`report`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckptwatch import paths
+from ckptwatch.cli import common
+from ckptwatch.cli.common import FailOn, JsonOption, KeyOption, PolicyOption, RuleOption, RunOption, SetOption
+from ckptwatch.names import listing, printable
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A history or log folder, or one of checkpoints.")
+    ],
+    output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The page.")] = "report.html",
+    run_id: RunOption = None,
+    policy: PolicyOption = None,
+    settings: SetOption = None,
+    rules: RuleOption = None,
+    key: KeyOption = None,
+    fail_on: Annotated[
+        FailOn | None, typer.Option("--fail-on", help="Exit with 1 at this severity. Default: never.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's review as one HTML file that needs no network."""
+    from ckptwatch.report.html import write_report
+    from ckptwatch.report.text import size
+
+    chosen = common.policy_from(policy, settings, rules) if policy or settings or rules else None
+    with common.progress_bar("Reading") as progress:
+        page = write_report(run, output, run_id=run_id, policy=chosen, key=key, progress=progress)
+    if as_json:
+        print(page.to_json())
+    else:
+        print(
+            printable(f"Wrote {paths.shown(page.path)} ({size(page.size)}). Run {page.run}: {page.verdict}.")
+        )
+        if page.other_runs:
+            print(f"The folder has other runs, which --run selects: {listing(page.other_runs)}.")
+    if fail_on:
+        common.exit_by(page.verdict, fail_on)

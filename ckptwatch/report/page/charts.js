@@ -1,0 +1,115 @@
+// What the charts share, and the timeline.
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const finite = (value) => (Number.isFinite(value) ? value : null);
+const SYMBOLS = { ok: "circle", warning: "triangle-up", unchecked: "diamond-open", error: "x" };
+const darkness = matchMedia("(prefers-color-scheme: dark)");
+
+// Plotly reads tags in labels.
+const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+function marker(level, size) {
+  const line = level === "unchecked" ? { width: 2 } : { width: level === "ok" ? 0 : 1, color: colour("card") };
+  return { symbol: SYMBOLS[level], size, line, color: colour(level === "warning" ? "amber" : level) };
+}
+
+function axis(options) {
+  const line = colour("line");
+  return { gridcolor: line, linecolor: line, zeroline: false, exponentformat: "e", nticks: 5, ...options };
+}
+
+const logAxis = (options) => axis({ type: "log", minorloglabels: "complete", tickformat: ".1~g", ...options });
+
+function stepAxis(options) {
+  const last = xs.length - 1;
+  const range = last > 0 ? [1.5 * xs[0] - xs[1] / 2, 1.5 * xs[last] - xs[last - 1] / 2] : [xs[0] - 1, xs[0] + 1];
+  const title = { text: byStep ? "step" : "save number", standoff: 6 };
+  const ticks = range[1] - range[0] < 10 ? { dtick: 1 } : { nticks: 10 };
+  return axis({ range, title, tickformat: ",d", showgrid: false, showline: true, ...ticks, ...options });
+}
+
+/** A caption inside the chart, with its lower left corner at a height between 0 and 1. */
+function caption(text, y, options) {
+  const place = { xref: "paper", yref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom" };
+  return { text, showarrow: false, font: { color: colour("ink") }, ...place, ...options };
+}
+
+/** Dotted lines at the first warning and the first error. */
+function turningPoints() {
+  return ["warning", "error"].flatMap((level) => {
+    const x = xs[saves.findIndex((save) => save.verdict === level)];
+    const line = { color: colour(level), width: 1, dash: "dot" };
+    return x === undefined ? [] : [{ type: "line", layer: "below", yref: "paper", x0: x, x1: x, y0: 0, y1: 1, line }];
+  });
+}
+
+function draw(id, traces, layout) {
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("quiet") };
+  const hoverlabel = { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } };
+  const base = { font, hoverlabel, showlegend: false, paper_bgcolor: colour("card"), plot_bgcolor: colour("card") };
+  $(id).style.height = `${layout.height}px`;
+  return Plotly.react($(id), traces, { ...base, ...layout }, { displayModeBar: false, responsive: true });
+}
+
+function curve(x, y, options) {
+  const mode = x.length > 60 ? "lines" : "lines+markers", line = { color: colour("accent"), width: 1.75 };
+  return { x, y: Array.from(y, finite), mode, line, marker: { size: 4 }, ...options };
+}
+
+// The timeline and the heat map share their margins, so that their steps line up.
+const longestName = tensors.reduce((longest, tensor) => Math.max(longest, tensor.name.length), 0);
+const leftMargin = () => Math.max(130, Math.min(6.7 * longestName + 30, 330, $("timeline").clientWidth * 0.36));
+const RIGHT_MARGIN = 12;
+
+function verdictMarks(level) {
+  const places = [...saves.keys()].filter((place) => saves[place].verdict === level);
+  const size = Math.max(7, Math.min(13, 700 / saves.length)) * (level === "ok" ? 0.65 : 1);
+  const text = places.map((place) => {
+    const { step, rules } = saves[place];
+    return [`<b>Step ${whole(step)}: ${level}</b>`, ...rules.map(literal)].join("<br>");
+  });
+  const mark = marker(level, size);
+  if (saves.length > 100 && level !== "unchecked") mark.line.width = 0;
+  const x = places.map((place) => xs[place]), y = places.map(() => 0);
+  return { name: level, x, y, text, yaxis: "y3", mode: "markers", marker: mark, hoverinfo: "text", cliponaxis: false };
+}
+
+const curves = [...data.curves, ["weight norm", saves.map((save) => save.norm)]];
+
+function drawTimeline() {
+  const [name, points] = curves[$("curve").selectedIndex], left = leftMargin();
+  const hover = { showlegend: false, hovertemplate: "%{y:.4g} at %{x:,d}<extra></extra>" };
+  const beside = { xshift: -left, yanchor: "middle", font: { size: 13, color: colour("ink") } };
+  const changes = saves.map((save) => save.change || null);
+  return draw("timeline-chart", [
+    curve(xs, points, hover),
+    curve(xs, changes, { yaxis: "y2", ...hover }),
+    ...Object.keys(SYMBOLS).map(verdictMarks),
+  ], {
+    height: 300, margin: { l: left, r: RIGHT_MARGIN, t: 24, b: 40 },
+    xaxis: stepAxis({ anchor: "y2" }),
+    yaxis: ($("log-scale").checked ? logAxis : axis)({ domain: [0.36, 0.87], fixedrange: true }),
+    yaxis2: logAxis({ domain: [0, 0.28], fixedrange: true, nticks: 3 }),
+    yaxis3: { domain: [0.9, 1], visible: false, fixedrange: true },
+    annotations: [
+      caption("verdict", 0.95, beside),
+      caption(literal(name), 0.615, beside),
+      caption("change", 0.14, beside),
+    ],
+    shapes: turningPoints(), showlegend: true,
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false },
+  });
+}
+
+$("curve").append(...curves.map(([name]) => new Option(name)));
+$("curve").selectedIndex = Math.max(0, curves.findIndex(([name]) => /loss/i.test(name)));
+
+function chooseCurve() {
+  const points = curves[$("curve").selectedIndex][1].filter((point) => point !== null).sort((a, b) => a - b);
+  $("log-scale").checked = points[0] > 0 && points.at(-1) > 50 * points[0];
+  return drawTimeline();
+}
+
+$("curve").onchange = chooseCurve;
+$("log-scale").onchange = drawTimeline;
+await chooseCurve();
