@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ckptwatch import __version__
-from ckptwatch.cli import activations, arrays, compare, describe, policy, runs
+from ckptwatch.cli import activations, arrays, compare, describe, policy, report, runs
 from ckptwatch.errors import CkptWatchError, DamagedCheckpointError
 from ckptwatch.names import printable_lines
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (describe, compare, runs, arrays, activations, policy):
+for _module in (describe, compare, runs, report, arrays, activations, policy):
     app.registered_commands += _module.app.registered_commands
 
 

@@ -66,20 +66,15 @@ class Board:
 
         `resume_from` is the run's last good save. A healthy save needs none, since it is that itself.
         """
-        batch = _overview(report)
-        is_new = report.id not in self._stories
-        self._tell(report)
-        if is_new:
-            self._follow(report, snapshot)
-            self._layers(batch, snapshot)
-        elif self._heat:
-            self._heat.revise(report)
-        if not is_new or report.verdict != "ok" or self._is_news(report):
-            batch.text("ckptwatch/findings", markdown.findings(report))
+        batch = self._batch(report, snapshot)
         if resume_from is None and report.verdict == "ok" and report.path:
             resume_from = SavedFile(report.step, report.path)
         self._conclude(batch, report, resume_from, last_clean)
         self.add_event(batch.event)
+
+    def log_past(self, report: Report, snapshot: Snapshot) -> None:
+        """Like `log`, for a save that is not the latest: without the answers and the pictures."""
+        self.add_event(self._batch(report, snapshot).event)
 
     def replay(self, history: History) -> None:
         """Write the current branch: every save's overview, and the layers of a bounded number of saves."""
@@ -98,6 +93,19 @@ class Board:
         """Go on from the current branch, whose events the folder already has."""
         for _ in self._retrace(history, arrays=False):
             pass
+
+    def _batch(self, report: Report, snapshot: Snapshot) -> Batch:
+        batch = _overview(report)
+        is_new = report.id not in self._stories
+        self._tell(report)
+        if is_new:
+            self._follow(report, snapshot)
+            self._layers(batch, snapshot)
+        elif self._heat:
+            self._heat.revise(report)
+        if not is_new or report.verdict != "ok" or self._is_news(report):
+            batch.text("ckptwatch/findings", markdown.findings(report))
+        return batch
 
     def _retrace(self, history: History, arrays: bool) -> Iterator[tuple[Report, Snapshot]]:
         self._stories, self._heat = {}, None
