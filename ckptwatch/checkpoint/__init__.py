@@ -40,6 +40,8 @@ def _read(path: str) -> Contents:
         raise CheckpointError(f"{paths.shown(path)} does not exist. {hint}")
     if entry.is_dir:
         return folder.read(path)
+    if folder.is_fragment(paths.name(path)):
+        return folder.read(paths.parent(path))
     if not paths.is_url(path) and not stat.S_ISREG(os.stat(path).st_mode):
         raise CheckpointError(
             f"{paths.shown(path)} is a pipe or a device. Write the checkpoint to a file first."

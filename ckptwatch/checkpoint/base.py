@@ -17,6 +17,8 @@ from ckptwatch.checkpoint.tensor import Tensor
 from ckptwatch.errors import CheckpointError, CkptWatchError, DamagedCheckpointError, LimitError
 from ckptwatch.names import listing
 
+_STEP_IN_NAME = r"(?:step|checkpoint|ckpt|iter(?:ation)?)s?[-_= ]?(\d{1,15})"
+
 
 @dataclass
 class Contents:
@@ -78,7 +80,7 @@ class Checkpoint:
     @property
     def step(self) -> int | None:
         keys = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "ss_steps")
-        return self._number(keys, r"(?:step|checkpoint|ckpt|iter(?:ation)?)s?[-_= ]?(\d{1,15})")
+        return self._number(keys, _STEP_IN_NAME)
 
     @property
     def epoch(self) -> int | None:
@@ -95,8 +97,7 @@ class Checkpoint:
             r"(pytorch_|adapter_|diffusion_pytorch_)?model\.", name
         ):  # As in checkpoint-500/model.bin
             name = f"{paths.name(paths.parent(self.path or ''))}/{name}"
-        found = re.findall(pattern, name, re.IGNORECASE)
-        return int(found[-1]) if found else None
+        return _number_in(name, pattern)
 
     def verify(self, names: Iterable[str] | None = None) -> list[DamagedCheckpointError]:
         """Check the checksums, of everything or of the named tensors. Cheap for what has been read."""
@@ -133,6 +134,15 @@ class Checkpoint:
     def require_intact(self, names: Iterable[str]) -> None:
         for damage in self.verify(names):
             raise damage
+
+
+def step_in_name(name: str) -> int | None:
+    return None if re.search(r"\d-of-\d", name) else _number_in(name, _STEP_IN_NAME)
+
+
+def _number_in(name: str, pattern: str) -> int | None:
+    found = re.findall(pattern, name, re.IGNORECASE)
+    return int(found[-1]) if found else None
 
 
 def scalar(value: Any) -> float | None:

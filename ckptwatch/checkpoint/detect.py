@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from ckptwatch.checkpoint import limits, safetensors_file, torch_legacy, torch_zip
+from ckptwatch.checkpoint import limits, safetensors_file, torch_legacy, torch_tar, torch_zip
 from ckptwatch.checkpoint.base import Contents, parsing
 from ckptwatch.checkpoint.file import File
 from ckptwatch.errors import CheckpointError, DamagedCheckpointError, UnsupportedFormatError
 
-FORMATS = (torch_zip, torch_legacy, safetensors_file)
+FORMATS = (torch_zip, torch_legacy, safetensors_file, torch_tar)
 SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".kept", ".pth.tar")
 """A file with such a name and no known content is a damaged checkpoint, not some other kind of file."""
 
@@ -29,7 +29,7 @@ _FOREIGN = {
 
 
 def head_of(file: File) -> bytes:
-    return file.read(0, 512)
+    return file.read(0, 1536)
 
 
 def is_checkpoint(file: File) -> bool:

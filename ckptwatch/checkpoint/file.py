@@ -136,10 +136,12 @@ class File:
 
     def _fetch(self, offset: int, count: int) -> bytes:
         failure: object = "the reply was short"
+        # A blocking file system opens a file for each range, and would read megabytes ahead in it.
+        options = {} if self._fs.async_impl else {"cache_type": "none"}
         for attempt in range(_ATTEMPTS):
             time.sleep(0.1 * (2**attempt - 1))
             try:
-                data = self._fs.cat_file(self.path, start=offset, end=offset + count)
+                data = self._fs.cat_file(self.path, start=offset, end=offset + count, **options)
             except Exception as error:  # Every store's client has errors of its own.
                 failure = error
             else:

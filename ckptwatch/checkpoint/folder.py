@@ -26,11 +26,20 @@ _FOREIGN = re.compile(r".*\.(onnx|gguf|h5|keras|msgpack|tflite|ot|npz|pb)|openvi
 _FSDP = "pytorch_model_fsdp_0"
 """Where Hugging Face's Trainer puts a sharded save."""
 _CONFIG = re.compile(r"(?!\.).*config\.json|trainer_state\.json|model_index\.json")
+_NEEDED_CONFIG = re.compile(
+    r"((adapter|generation|tokenizer|(pre)?processor|scheduler)_)?config\.json|trainer_state\.json"
+)
+"""Loading or resuming reads these. Any other config is the user's own, in whatever dialect."""
 
 
 def is_auxiliary(name: str) -> bool:
     """Whether a file of this name holds training state rather than weights."""
     return bool(_NOT_WEIGHTS.fullmatch(name))
+
+
+def is_fragment(name: str) -> bool:
+    """Whether a file of this name means nothing without the rest of its folder."""
+    return bool(re.fullmatch(r"\.metadata|.*\.distcp|(bf16_)?zero_pp_rank_\w+_states\.pt", name))
 
 
 def is_one_checkpoint(entries: Entries) -> bool:
@@ -156,4 +165,5 @@ def _add_configs(contents: Contents, entries: Entries, prefix: str = "") -> None
             try:
                 contents.configs[prefix + name] = File(entry).json()
             except DamagedCheckpointError as error:
-                contents.damage.append(error)
+                if _NEEDED_CONFIG.fullmatch(name):
+                    contents.damage.append(DamagedCheckpointError(f"{prefix}{error}"))

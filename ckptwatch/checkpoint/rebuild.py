@@ -24,9 +24,12 @@ class TypedStorage:
     dtype: DType
     big_endian: bool = False
     offset: int = 0
+    count: int | None = None
+    """With `offset`, the part that a legacy view of the storage covers."""
 
     def as_tensor(self) -> Tensor:
-        return _view(self, 0, (self.storage.size // self.dtype.itemsize - self.offset,), (1,), self.dtype)
+        count = self.storage.size // self.dtype.itemsize if self.count is None else self.count
+        return tensor_view(self, 0, (count,), (1,), self.dtype)
 
 
 class ModuleState(dict[Any, Any]):
@@ -35,7 +38,7 @@ class ModuleState(dict[Any, Any]):
     cls = ""
 
 
-def _view(typed: TypedStorage, offset: Any, shape: Any, strides: Any, dtype: DType) -> StoredTensor:
+def tensor_view(typed: TypedStorage, offset: Any, shape: Any, strides: Any, dtype: DType) -> StoredTensor:
     shape, strides = checked_shape(shape), tuple(strides)
     if len(strides) != len(shape):
         raise ValueError("a tensor has invalid strides")
@@ -49,11 +52,11 @@ def _view(typed: TypedStorage, offset: Any, shape: Any, strides: Any, dtype: DTy
 
 
 def _tensor_v2(typed: TypedStorage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
-    return _with_flags(_view(typed, offset, shape, strides, typed.dtype), rest[2:])
+    return _with_flags(tensor_view(typed, offset, shape, strides, typed.dtype), rest[2:])
 
 
 def _tensor_v3(typed: TypedStorage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
-    return _with_flags(_view(typed, offset, shape, strides, dtype_named(rest[2].name)), rest[3:])
+    return _with_flags(tensor_view(typed, offset, shape, strides, dtype_named(rest[2].name)), rest[3:])
 
 
 def _with_flags(tensor: Tensor, metadata: tuple[Any, ...]) -> Tensor:
@@ -71,7 +74,7 @@ def _parameter(data: Any, requires_grad: Any, *_: Any) -> Tensor:
 def _quantized(typed: TypedStorage, offset: Any, shape: Any, strides: Any, params: Any, *_: Any) -> Tensor:
     if typed.dtype.name not in QUANTIZED:
         return Tensor(checked_shape(shape), typed.dtype, f"{typed.dtype.name} cannot be scanned")
-    integers = _view(typed, offset, shape, strides, QUANTIZED[typed.dtype.name])
+    integers = tensor_view(typed, offset, shape, strides, QUANTIZED[typed.dtype.name])
     if len(params) == 3:
         return QuantizedTensor(integers, typed.dtype, float(params[1]), float(params[2]))
     axis = range(len(shape))[params[3]]
@@ -150,7 +153,8 @@ BUILDERS: Builders = {
 
 def from_numpy(node: Instance) -> Any:
     """An array as a tensor, or a scalar as a number. None if it doesn't hold plain numbers."""
-    shape, fortran = (), False
+    shape: tuple[int, ...] = ()
+    fortran = False
     if node.cls.name == "scalar":
         described, data = node.args
     elif node.cls.name == "_frombuffer":

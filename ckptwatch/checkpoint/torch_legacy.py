@@ -10,6 +10,7 @@ from ckptwatch.checkpoint.file import File
 from ckptwatch.checkpoint.objects import simplify
 from ckptwatch.checkpoint.rebuild import BUILDERS, TypedStorage
 from ckptwatch.checkpoint.storage import Storage
+from ckptwatch.checkpoint.tensor import checked_shape
 from ckptwatch.dtypes import BY_STORAGE, DTYPES
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -32,7 +33,8 @@ def read(file: File) -> Contents:
         dtype = BY_STORAGE.get(cls.name, DTYPES["uint8"])
         # Where the storage starts is known only once all pickles are read.
         whole = storages.setdefault(key, TypedStorage(Storage(file, -1, count * dtype.itemsize), dtype))
-        return TypedStorage(whole.storage, dtype, offset=abs(int(view[1])) if view else 0)
+        offset, count = checked_shape(view[1:]) if view else (0, count)
+        return TypedStorage(whole.storage, dtype, offset=offset, count=count)
 
     try:
         *_, root, keys = (

@@ -70,6 +70,14 @@ def test_two_ranks_read_as_whole_tensors(save):
     assert (adam.groups[0]["lr"], adam.state["0.weight"]["exp_avg"].shape) == (0.25, (7, 4))
 
 
+def test_a_fragment_or_a_trainer_folder_stands_for_the_whole_save(save):
+    path, whole = save
+    for name in (".metadata", "__1_0.distcp"):
+        assert_holds(open_checkpoint(path / name), whole)
+    path.rename(path.with_name("pytorch_model_fsdp_0"))
+    assert_holds(open_checkpoint(path.parent), whole)
+
+
 def test_one_ranks_dtensors_are_not_passed_off_as_whole(written):
     assert "shard" in open_checkpoint(written / "one_rank.pt").tensors["0.weight"].unreadable
 
@@ -95,13 +103,15 @@ def test_an_absent_shard_or_metadata(save):
         open_checkpoint(path)
 
 
-@pytest.mark.parametrize("inner", ["", "global_step2"])
+@pytest.mark.parametrize("inner", ["", "global_step2", "global_step2/*rank_1*optim_states.pt"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeed_equals_its_own_consolidation(stage, inner):
     checkpoint, expected = (
-        open_checkpoint(DATA / f"zero{stage}" / inner),
+        open_checkpoint(next(DATA.glob(f"zero{stage}/{inner}"))),
         load_file(DATA / f"zero{stage}.safetensors"),
     )
+    if stage == 1:  # Here DeepSpeed's script leaves out the frozen layer, which the save does hold.
+        del checkpoint.tensors["frozen.weight"], checkpoint.tensors["frozen.bias"]
     # DeepSpeed's script makes floats of the buffers, and ckptwatch leaves them as they were saved.
     assert_holds(
         checkpoint, {k: v.to(getattr(torch, checkpoint.tensors[k].dtype.name)) for k, v in expected.items()}

@@ -95,6 +95,14 @@ def test_an_index_that_is_an_error_page(sharded):
         open_checkpoint(sharded[0])
 
 
+def test_only_a_config_that_loading_needs_can_be_damage(sharded):
+    folder, state = sharded
+    (folder / "my_config.json").write_text("// notes\n{}")
+    assert_holds(open_checkpoint(folder), state)
+    (folder / "config.json").write_text('{"vocab')
+    assert "config.json is corrupt" in str(*open_checkpoint(folder).contents.damage)
+
+
 def test_a_trainer_folder(tmp_path):
     model, tokens = language_model(), torch.arange(6)
     settings = transformers.TrainingArguments(tmp_path, max_steps=4, save_steps=2, report_to=[], use_cpu=True)

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="there is no shared
 
 
 def leaves(node, name=""):
+    if isinstance(node, torch.TypedStorage):
+        node = torch.tensor(node.tolist(), dtype=node.dtype)
     if isinstance(node, torch.Tensor | np.ndarray):
         return {name or "tensor": node}
     members = (

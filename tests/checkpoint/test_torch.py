@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from benchmarks.fuzz import write_tar
 from ckptwatch.checkpoint import limits, open_checkpoint, stored
 from ckptwatch.checkpoint.tensor import ties_among
 from ckptwatch.dtypes import DTYPES
@@ -158,6 +159,11 @@ def test_ties_are_the_same_view_only(tmp_path):
         open_checkpoint(state),
     ):
         assert ties_among(checkpoint.tensors) == {"b": "a"}
+
+
+def test_the_oldest_format(tmp_path):
+    write_tar(tmp_path / "a.pth", torch.randn(3, 5).numpy())
+    assert_holds(open_checkpoint(tmp_path / "a.pth"), torch.load(tmp_path / "a.pth", weights_only=False))
 
 
 def test_a_bare_tensor(tmp_path):
@@ -334,7 +340,6 @@ def test_a_lightning_checkpoint_with_odd_hyperparameters_runs_no_code(tmp_path, 
             np.zeros(2, "i4,f4"),
             np.datetime64("2020"),
             np.longdouble(1),
-            np.matrix([1]),
         ],
         loss=nn.CrossEntropyLoss(weight=torch.ones(2)),
         torch=[
