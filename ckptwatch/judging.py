@@ -24,6 +24,10 @@ class Judgement:
     is_revised: bool = True
     """False for a further write that adds nothing to what is known."""
 
+    @property
+    def is_news(self) -> bool:
+        return self.earlier is None or self.earlier.findings != self.report.findings
+
 
 class Judge:
     """Follows one branch of a history."""
@@ -69,9 +73,14 @@ class Judge:
         return Judgement(*self._judged(snapshot, self._before_head, latest), latest)
 
     def replay(self, snapshot: Snapshot, recorded: Report) -> Judgement:
-        """A recorded save, judged again."""
-        is_current = snapshot.baseline == self._past.baseline_id
-        return Judgement(*self._judged(snapshot, self._past, recorded, measure=not is_current))
+        """Judge a recorded save again, in memory only. One whose snapshot was lost keeps its verdict."""
+        report = recorded
+        if snapshot.tensors or snapshot.damage or snapshot.optimizer_state is not None:
+            is_current = snapshot.baseline == self._past.baseline_id
+            report, snapshot = self._judged(snapshot, self._past, recorded, measure=not is_current)
+        self.history.remember(report, None)
+        self._advance(snapshot, report, is_new=True)
+        return Judgement(report, snapshot)
 
     def record(self, judgement: Judgement, copy: Copy | None) -> None:
         """Raises if the history cannot be written; `record_failure` then takes over."""

@@ -1,3 +1,53 @@
+"""`rules` and `policy`."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
 import typer
 
+from ckptwatch.cli import common
+from ckptwatch.errors import UsageError, suggestion
+from ckptwatch.records import SCHEMA, plain
+
 app = typer.Typer()
+
+
+@app.command("rules")
+def list_rules(
+    name: Annotated[str | None, typer.Argument(help="The rule to explain.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole reference.")] = False,
+    policy: common.PolicyOption = None,
+    settings: common.SetOption = None,
+    rules: common.RuleOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """List the rules, or explain one."""
+    from ckptwatch.report import rulebook
+
+    known = common.policy_from(policy, settings, rules).rules
+    if name is not None and name not in known:
+        raise UsageError(f"There is no rule {name!r}. {suggestion(name, known)}")
+    book = rulebook.Rulebook([rulebook.entry(rule) for rule in known.values() if name in (None, rule.name)])
+    if markdown:
+        print(rulebook.as_markdown(book), end="")
+    else:
+        common.show(book, as_json, rulebook.render_entry if name else rulebook.render_list)
+
+
+@app.command("policy")
+def print_policy(
+    policy: common.PolicyOption = None,
+    settings: common.SetOption = None,
+    rules: common.RuleOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Print the policy in force, as YAML."""
+    import yaml
+
+    content = common.policy_from(policy, settings, rules).to_dict()
+    if as_json:
+        print(json.dumps({"schema": SCHEMA, **plain(content)}, indent=2))
+    else:
+        print(yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=110), end="")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ckptwatch.checkpoint import Checkpoint
@@ -63,6 +65,15 @@ def metrics(checkpoint: Checkpoint) -> dict[str, Metric]:
         monitor, score = state.get("monitor"), state.get("current_score")
         if isinstance(monitor, str) and scalar(score) is not None:
             found[monitor] = Metric(finite(score), "max" if "'mode': 'max'" in key else "min")
+    return found
+
+
+def logged_metrics(values: Mapping[str, Any]) -> dict[str, Metric]:
+    """Those that are single numbers, in any library's type."""
+    found = {}
+    for name, value in values.items():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            found[str(name)] = Metric(finite(float(value.detach() if hasattr(value, "detach") else value)))
     return found
 
 

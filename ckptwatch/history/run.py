@@ -30,6 +30,11 @@ class History:
         self._holders: dict[tuple[str, str], str] = {}
         self._array_sizes: dict[str, int] | None = None
 
+    @property
+    def board_folder(self) -> str | None:
+        """For TensorBoard events, where the user has no writer."""
+        return self.root and paths.join(self.root, "tensorboard", self.run)
+
     def refresh(self) -> History:
         """Read the records that have appeared on disk."""
         for record in self.store.read_new() if self.store else ():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Union
 
 from ckptwatch.errors import PolicyError
+from ckptwatch.findings import Report
 from ckptwatch.policy.activations import ActivationLimits
 from ckptwatch.policy.expectations import Expectations
 from ckptwatch.rules import RULES
@@ -69,9 +70,15 @@ class Policy:
             for name, rule in self.rules.items()
         ]
 
-    def action(self, verdict: str) -> str:
-        """What to do about a verdict, or about a finding of that severity."""
-        return {"error": self.on_error, "warning": self.on_warning}.get(verdict, "ignore")
+    def action(self, severity: str) -> str:
+        """What to do about a finding of that severity."""
+        return {"error": self.on_error, "warning": self.on_warning}.get(severity, "ignore")
+
+    def action_for(self, report: Report) -> str:
+        """The strongest action that any of its findings calls for."""
+        return max(
+            (self.action(item.severity) for item in report.findings), key=ACTIONS.index, default="ignore"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Every key, with interpolations as they were written."""

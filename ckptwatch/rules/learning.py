@@ -54,7 +54,11 @@ class NotLearning(Rule):
             view.skip(
                 "which layers should learn: a bare file has no requires_grad, gradients or learning rates"
             )
-        if interval is None or not view.pairs or (interval.steps or 0) < self.min_steps:
+        if interval is None or not view.pairs:
+            return
+        epochs = (interval.start.epoch, interval.end.epoch)
+        has_epoch_passed = interval.steps is None and None not in epochs and epochs[0] != epochs[1]
+        if (interval.steps or 0) < self.min_steps and not has_epoch_passed:
             return
         if view.snapshot.parameters is None:
             yield from self._check_file(view)
@@ -64,7 +68,10 @@ class NotLearning(Rule):
     def _check_file(self, view: View) -> Iterator[Evidence]:
         assert view.interval is not None
         still = [name for name, old, new in view.pairs if old.digest == new.digest]
-        span = f"in the {counted(view.interval.steps or 0, 'step')} since step {view.interval.start.step:,}"
+        start, steps = view.interval.start, view.interval.steps
+        span = (
+            f"in the {counted(steps, 'step')} since step {start.step:,}" if steps else "since the save before"
+        )
         if len(still) == len(view.pairs):
             yield Evidence(f"No weight has changed {span}.", still)
             return

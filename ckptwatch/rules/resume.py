@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptwatch.names import counted, listing
@@ -57,3 +58,9 @@ class StaleLast(Rule):
             yield Evidence(
                 f"{stale.name} holds step {stale.step:,}, while the run reached step {stale.reached:,}."
             )
+
+
+def is_stale(held: int, reached: int, written: Sequence[int]) -> bool:
+    """Whether a file at step `held` has missed two turns and a quarter of the run, given when saves were made."""
+    gaps = [later - earlier for earlier, later in itertools.pairwise(sorted({0, *written}))]
+    return bool(gaps) and reached - held >= max(2 * min(gaps), reached / 4)

@@ -1,0 +1,125 @@
+"""Tell the user, once: findings, and failures of ckptwatch itself."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from ckptwatch import paths
+from ckptwatch.errors import CkptWatchError
+from ckptwatch.findings import Finding, Report
+from ckptwatch.history import History
+from ckptwatch.judging import Judgement
+from ckptwatch.names import printable, printable_lines
+from ckptwatch.policy import Policy
+
+if TYPE_CHECKING:
+    from ckptwatch.report.tensorboard import Board
+
+OnReport = Callable[[Report], object]
+
+logger = logging.getLogger("ckptwatch")
+
+_QUIET_SAVES = 4
+"""A finding that has been absent for this many saves is news again."""
+
+
+def say(message: str, level: int = logging.WARNING) -> None:
+    if logger.isEnabledFor(level):
+        tqdm = sys.modules.get("tqdm")
+        with tqdm.tqdm.external_write_mode(file=sys.stderr) if tqdm else contextlib.nullcontext():
+            logger.log(level, "ckptwatch: %s", printable_lines(message))
+
+
+class Failures:
+    """Keeps ckptwatch's own failures away from the run."""
+
+    def __init__(self) -> None:
+        self._logged: set[object] = set()
+
+    @contextlib.contextmanager
+    def guard(self, what: str, not_checked: list[str] | None = None) -> Iterator[None]:
+        """`what` completes "could not ..."."""
+        try:
+            yield
+        except Exception as error:
+            line = self.note(what, error)
+            if not_checked is not None:
+                not_checked.append(line)
+
+    def note(self, what: str, error: Exception) -> str:
+        """Log it, unless the same kind of failure has been logged. Returns a line for `not_checked`."""
+        is_plain = isinstance(error, CkptWatchError | OSError)
+        line = f"could not {what}: {str(error).rstrip('.') if is_plain else repr(error)}"
+        # One full disk fails every kind of write.
+        kind = error.errno if isinstance(error, OSError) and error.errno else (what, type(error))
+        if kind not in self._logged:
+            self._logged.add(kind)
+            say(f"{line}. Training goes on, and this is said only once.")
+            logger.debug("The traceback:", exc_info=error)
+        return f"ckptwatch {line}"
+
+
+class Announcer:
+    """Passes each verdict on to the log, to TensorBoard and to the user's function."""
+
+    def __init__(self, policy: Policy, failures: Failures, on_report: OnReport | None = None) -> None:
+        self._policy, self._failures, self._on_report = policy, failures, on_report
+        self._recent: deque[list[Finding]] = deque(maxlen=_QUIET_SAVES)
+
+    def announce(self, judgement: Judgement, history: History, board: Callable[[], Board | None]) -> bool:
+        """Returns whether the log now names the save to resume from."""
+        report = judgement.report
+        news = list(filter(self._is_news, report.findings))
+        self._recent.append(report.findings)
+        loud = [item for item in news if self._policy.action(item.severity) != "ignore"]
+        if loud:
+            say("\n".join([*map(describe, loud), *resume_advice(history)]))
+        for item in news:
+            if item.severity == "note":
+                say(describe(item), logging.INFO)
+        with self._failures.guard("write to TensorBoard"):
+            if target := board():
+                is_healthy = all(save.verdict == "ok" for save in history.branch)
+                files = () if is_healthy else map(history.on_disk, (history.good(), history.clean()))
+                target.log(report, judgement.snapshot, *files)
+        if self._on_report:
+            with self._failures.guard("call on_report"):
+                self._on_report(report)
+        return bool(loud)
+
+    def _is_news(self, item: Finding) -> bool:
+        return not any(
+            item.severity == old.severity and item.continues(old) for save in self._recent for old in save
+        )
+
+
+def describe(item: Finding) -> str:
+    title = f"{item.severity.upper()} {item.rule} at step {item.step}"
+    return f"{title}: {printable(item.message)}\n  {printable(item.advice)}"
+
+
+def resume_advice(history: History) -> list[str]:
+    good, clean = history.on_disk(history.good()), history.on_disk(history.clean())
+    if good is None:
+        return ["  No good save is on disk."]
+    lines = [f"  Last good save: step {good.step}, {paths.shown(good.path)}"]
+    if clean and clean != good:
+        lines.append(f"  Last save before any warning: step {clean.step}, {paths.shown(clean.path)}")
+    return lines
+
+
+def interruption(report: Report, history: History) -> str:
+    """Why the run ends, and where to resume."""
+    worst = [item for item in report.findings if item.severity == report.verdict][:1] or report.findings[:1]
+    cause = f"{worst[0].rule}: {printable(worst[0].message)}"
+    return "\n".join(
+        [
+            f"the save at step {report.step} has the verdict {report.verdict} ({cause})",
+            *resume_advice(history),
+        ]
+    )

@@ -1,0 +1,204 @@
+"""Write one save on rank 0, judge it, and keep what it would destroy. No failure here stops the write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckptwatch import paths
+from ckptwatch.announcing import Failures
+from ckptwatch.checkpoint import live
+from ckptwatch.collect.weights import write_weights
+from ckptwatch.examine.landing import damage_at, renamed_by_plugin
+from ckptwatch.findings import Report
+from ckptwatch.history import History
+from ckptwatch.history.files import Copy, signature
+from ckptwatch.judging import Judge, Judgement
+from ckptwatch.lightning.exports import StepFolders
+from ckptwatch.lightning.keeper import Keeper
+from ckptwatch.lightning.save import Save, Scan
+from ckptwatch.names import select
+from ckptwatch.policy import Policy
+from ckptwatch.snapshot import Damage, Snapshot
+
+Write = Callable[[str | None], object]
+"""Writes the save: to another path, or to its own for None."""
+
+
+class Recorder:
+    """For an async save, this runs on the plugin's thread."""
+
+    def __init__(
+        self,
+        history: History,
+        policy: Policy,
+        failures: Failures,
+        weights: list[str],
+        resumed_from: str | None,
+    ) -> None:
+        assert history.root is not None
+        self.history, self.judge = history, Judge(history, policy)
+        self.keeper = Keeper(history, resumed_from) if policy.keep_last_good else None
+        self.activations = StepFolders(
+            paths.join(history.root, "activations"), history.run, policy.activations.keep
+        )
+        self.lock = threading.RLock()
+        self.outbox: deque[tuple[bool, Judgement]] = deque()
+        """Verdicts that the training thread has yet to announce, each after `Save.is_detached`."""
+        self._policy, self._failures, self._patterns = policy, failures, weights
+        self._weights = StepFolders(paths.join(history.root, "weights"), history.run, policy.weights.keep)
+
+    def threatened(self, path: str) -> list[Report]:
+        with self._failures.guard("look for the last good save"), self.lock:
+            return self.keeper.threatened(path) if self.keeper else []
+        return []
+
+    def write(
+        self,
+        save: Save,
+        scan: Scan,
+        write: Write,
+        threatened: list[Report],
+        *,
+        writer: str,
+        before_write: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`writer` is `stock` for Lightning's plain file writer, `foreign` for one that returns early, or `custom`."""
+        if threatened and writer == "stock" and self._write_aside(save, scan, write, threatened):
+            return
+        before = None
+        with contextlib.suppress(Exception):
+            before = paths.stat(save.path)
+        if threatened:
+            snapshot = self._snapshot(save, scan)
+            self._keep(threatened, save, self._assess(save, snapshot).report, link=False)
+            before_write()
+            write(None)
+        else:
+            with scan.beside():
+                write(None)
+            snapshot = self._snapshot(save, scan)
+        damage: list[Damage] = []
+        with self._failures.guard("confirm that a save landed"):
+            if writer != "stock" and not paths.stat(save.path):
+                save.path = renamed_by_plugin(save.path) or save.path
+            if writer != "foreign":
+                damage = damage_at(save.path, None if self._is_rewritten(save, snapshot) else before)
+        self._conclude(save, scan, self._record(save, scan, snapshot, damage, save.path))
+
+    def remove(self, path: str, remove: Callable[[], object]) -> None:
+        if self.keeper:
+            with self._failures.guard("keep the last good save"), self.lock:
+                self.keeper.before_removal(path)
+        remove()
+
+    def revise(self, snapshot: Snapshot) -> None:
+        """More has become known about the latest save."""
+        with self.lock:
+            judgement = self.judge.reassess(snapshot)
+            self.judge.record(judgement, None)
+            self.outbox.append((False, judgement))
+
+    def _write_aside(self, save: Save, scan: Scan, write: Write, threatened: list[Report]) -> bool:
+        """Leave the good file untouched until the verdict is in. False if the plain write must be tried."""
+        if paths.is_url(save.path) or os.path.islink(save.path) or not os.access(save.path, os.W_OK):
+            return False
+        aside = paths.join(paths.parent(save.path), f".ckptwatch-{self.history.run}.partial")
+        try:
+            with contextlib.suppress(OSError):
+                paths.remove(aside)
+                with scan.beside():
+                    write(aside)
+                if os.path.exists(aside) and not damage_at(aside):
+                    snapshot = self._snapshot(save, scan)
+                    with self.lock:
+                        judgement = self._record(save, scan, snapshot, [], aside)
+                        self._keep(threatened, save, judgement.report, link=True)
+                        _replace(aside, save.path, write)
+                    self._conclude(save, scan, judgement)
+                    return True
+            return False
+        finally:
+            with contextlib.suppress(OSError):
+                paths.remove(aside)
+
+    def _snapshot(self, save: Save, scan: Scan) -> Snapshot | str:
+        """The snapshot, or why there is none."""
+        try:
+            return scan.snapshot(self._policy.spectra)
+        except Exception as error:
+            return self._failures.note("check a save", error)
+
+    def _assess(self, save: Save, snapshot: Snapshot | str) -> Judgement:
+        with self.lock:
+            if not isinstance(snapshot, str):
+                with self._failures.guard("check a save", save.not_checked):
+                    return self.judge.assess(snapshot, save.path, logger_step=save.logger_step)
+            return self.judge.unjudged(save.step, save.epoch, save.path, save.logger_step)
+
+    def _record(
+        self, save: Save, scan: Scan, snapshot: Snapshot | str, damage: list[Damage], written: str
+    ) -> Judgement:
+        found = None if damage else signature(written)
+        copy = Copy(save.path, found, scan.is_full) if found else None
+        if damage:
+            blank = (
+                Snapshot(save.step, save.epoch, not_checked=[snapshot])
+                if isinstance(snapshot, str)
+                else snapshot
+            )
+            snapshot = replace(blank, damage=damage)
+        with self.lock:
+            judgement = self._assess(save, snapshot)
+            reason = snapshot if isinstance(snapshot, str) else None
+            if reason is None and judgement.report.verdict == "unchecked" and not judgement.snapshot.tensors:
+                reason = (save.not_checked or ["the weights"])[-1]
+            try:
+                if reason is None:
+                    self.judge.record(judgement, copy)
+            except Exception as error:
+                reason = self._failures.note("record a save", error)
+            return judgement if reason is None else self.judge.record_failure(judgement, copy, reason)
+
+    def _is_rewritten(self, save: Save, snapshot: Snapshot | str) -> bool:
+        """Whether the old file would look like the new one, where the clock is coarse."""
+        with self.lock:
+            latest = self.history.branch[-1:]
+            return any(
+                r.step == save.step and p == save.path for r in latest for p, _ in self.history.files_of(r)
+            )
+
+    def _keep(self, threatened: list[Report], save: Save, incoming: Report, *, link: bool) -> None:
+        if self.keeper:
+            with self._failures.guard("keep the last good save"), self.lock:
+                self.keeper.before_overwrite(threatened, save.path, incoming, link=link)
+
+    def _conclude(self, save: Save, scan: Scan, judgement: Judgement) -> None:
+        is_new = judgement.earlier is None
+        if self.keeper:
+            with self._failures.guard("remove a kept save"), self.lock:
+                self.keeper.after_save(save.path)
+        if save.capture_folder:
+            with self._failures.guard("remove old activations"):
+                (self.activations.add if is_new else self.activations.discard)(save.capture_folder)
+        if is_new and self._patterns and self._policy.weights.keep and scan.checkpoint:
+            with self._failures.guard("export weights"):
+                tensors = scan.checkpoint.tensors | {
+                    n: live.wrap(v) for n, v in (save.gathered or {}).items()
+                }
+                folder = self._weights.fresh(save.step)
+                chosen = {name: tensors[name] for name in select(self._patterns, tensors)}
+                write_weights(chosen, folder, run=self.history.run, step=save.step, checkpoint=save.path)
+                self._weights.add(folder)
+        self.outbox.append((save.is_detached, judgement))
+
+
+def _replace(aside: str, path: str, write: Write) -> None:
+    try:
+        os.replace(aside, path)
+    except OSError:  # A file that is a mount point, say, can only be written in place.
+        write(None)

@@ -1,0 +1,141 @@
+"""One save: all that must be read on the training thread before the write, and its scan."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptwatch.checkpoint import Checkpoint, open_checkpoint
+from ckptwatch.errors import CheckpointError
+from ckptwatch.examine.measuring import Results, measure, snapshot_of
+from ckptwatch.lightning import ranks
+from ckptwatch.progress import Meter
+from ckptwatch.snapshot import Capture, Loss, Metric, Snapshot
+from ckptwatch.stats import TensorStats
+from ckptwatch.tracking import Training
+
+
+@dataclass
+class Save:
+    path: str
+    step: int
+    epoch: int | None
+    logger_step: int
+    threads: int
+    is_detached: bool
+    """Made after training, or for an exception or a signal: no batch follows, and nothing is stopped."""
+    is_sharded: bool = False
+    has_placeholders: bool = False
+    """Empty tensors stand for weights that the strategy writes by other means."""
+    training: Training | None = None
+    loss: Loss | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    progress: float | None = None
+    averaged: bool = False
+    capture: Capture | None = None
+    capture_folder: str | None = None
+    resume_mismatch: list[str] | None = None
+    replicas: dict[str, str] | None = None
+    """The parameters to compare with the other ranks', if any."""
+    gathered: dict[str, Any] | None = None
+    """The sharded weights that are to be exported, whole."""
+    not_checked: list[str] = field(default_factory=list)
+    others: Callable[[], list[Results | str]] = list
+    """What the other ranks measured, or why they could not."""
+    removals: list[Callable[[], None]] = field(default_factory=list)
+    """What Lightning asked to delete while this save was being written in the background."""
+
+
+class Scan:
+    """The scan of one save. A failure is kept until the snapshot is asked for."""
+
+    def __init__(self, save: Save, content: dict[str, Any]) -> None:
+        self._save = save
+        self._results: Future[Results] = Future()
+        self._is_cancelled = False
+        self.checkpoint: Checkpoint | None = None
+        self.is_full = bool(content.get("optimizer_states")) or "lr_schedulers" in content
+        try:
+            self.checkpoint = open_checkpoint(content)  # Now, as a sharded write takes the dict apart.
+        except Exception as error:
+            self._results.set_exception(error)
+
+    @contextlib.contextmanager
+    def beside(self) -> Iterator[None]:
+        """Scan while the body writes, and finish before the weights can change."""
+        thread = threading.Thread(target=self._run, name="ckptwatch-scan")
+        try:
+            thread.start()
+        except RuntimeError:  # No new threads, as at interpreter shutdown.
+            self._run()
+            yield
+            return
+        try:
+            yield
+            thread.join()
+        except BaseException as error:
+            self._is_cancelled = not isinstance(error, OSError)
+            thread.join()
+            raise
+
+    def results(self) -> Results:
+        self._run()
+        return self._results.result()
+
+    def snapshot(self, spectra: bool) -> Snapshot:
+        save, others = self._save, self._save.others()
+        results, failures = self.results(), [item for item in others if isinstance(item, str)]
+        assert self.checkpoint is not None
+        if failures and save.is_sharded:
+            raise CheckpointError(failures[0])
+        parts = [item for item in others if not isinstance(item, str)]
+        if save.training:
+            save.training.name_state(self.checkpoint)
+        snapshot = snapshot_of(self.checkpoint, [results, *parts] if save.is_sharded else [results], spectra)
+        snapshot = save.training.added_to(snapshot) if save.training else snapshot
+        not_checked = [*snapshot.not_checked, *save.not_checked, *(f"replicas: {line}" for line in failures)]
+        if save.has_placeholders:
+            snapshot, not_checked = _without_placeholders(snapshot, not_checked)
+        if save.is_sharded and not snapshot.scanned:
+            not_checked.append(
+                "the other ranks' shards: a save for an exception or a signal cannot wait for them"
+            )
+        return replace(
+            snapshot,
+            step=save.step,
+            epoch=save.epoch,
+            averaged=snapshot.averaged or save.averaged,
+            metrics=save.metrics,
+            loss=save.loss,
+            progress=save.progress,
+            capture=save.capture,
+            resume_mismatch=save.resume_mismatch,
+            drifted=ranks.drifted(snapshot, save.replicas, parts) if save.replicas and parts else None,
+            not_checked=not_checked,
+        )
+
+    def _run(self) -> None:
+        if self._results.done() or self.checkpoint is None:
+            return
+        try:
+            meter = Meter(cancelled=lambda: self._is_cancelled)
+            self._results.set_result(measure(self.checkpoint, self._save.threads, meter))
+        except Exception as error:
+            self._results.set_exception(error)
+
+
+def _without_placeholders(snapshot: Snapshot, not_checked: list[str]) -> tuple[Snapshot, list[str]]:
+    """With no weight at hand, the buffers alone must not make the save count as checked."""
+    hidden = {name for name, stats in snapshot.tensors.items() if not stats.numel or not stats.scanned}
+    if not hidden and snapshot.tensors:
+        return snapshot, not_checked
+    tensors = {
+        name: TensorStats(name, s.shape, s.dtype, s.numel) if name in hidden or not s.non_finite else s
+        for name, s in snapshot.tensors.items()
+    }
+    remark = "the weights: this strategy shards them out of sight. Run 'ckptwatch check' on the saves"
+    return replace(snapshot, tensors=tensors), [remark, *not_checked]
