@@ -36,7 +36,7 @@ class Order(str, enum.Enum):
 @app.command()
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint, or with --steps a run's history.")],
-    b: Annotated[str | None, typer.Argument(metavar="[B]", help="The checkpoint to compare it to.")] = None,
+    b: Annotated[str | None, typer.Argument(metavar="B", help="The checkpoint to compare it to.")] = None,
     steps: Annotated[
         tuple[int, int] | None,
         typer.Option(

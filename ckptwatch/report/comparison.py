@@ -26,7 +26,7 @@ _NAMES = 8
 _COLUMNS = {">change": 9, ">cosine": 8, ">max |Δ|": 10, ">moved": 7}
 """With the room that each takes."""
 _STATUSES = {
-    "non-finite": "with NaN or Inf changes",
+    "non-finite": "non-finite",
     "changed": "changed",
     "from-zero": "from zero",
     "same": "unchanged",
