@@ -73,17 +73,15 @@ def main(folder, tensors, count):
     early, late = statistics.median(logging[5:15]), statistics.median(logging[-10:])
     size = sum(file.stat().st_size for file in (folder / "board").iterdir())
     print(f"{tensors:,} tensors, {count:,} saves; CPU time except for the page's load")
-    print(
-        f"log an early save  {early * 1e3:7.1f} ms\nlog a late save    {late * 1e3:7.1f} ms, {late / early:.2f}×"
-    )
+    print(f"log an early save  {early * 1e3:7.1f} ms")
+    print(f"log a late save    {late * 1e3:7.1f} ms, {late / early:.2f}×")
     print(
         f"checksum and write {statistics.median(writing) * 1e3:7.1f} ms, {size / count / 1e3:.0f} kB a save"
     )
     print(f"replay at a resume {timed(Board(writer.add_event, 128).replay, history):7.1f} s")
     page = folder / "report.html"
-    print(
-        f"write the report   {timed(ckptwatch.write_report, folder, page):7.1f} s, {page.stat().st_size / 1e6:.1f} MB"
-    )
+    seconds = timed(ckptwatch.write_report, folder, page)
+    print(f"write the report   {seconds:7.1f} s, {page.stat().st_size / 1e6:.1f} MB")
     if shutil.which("chromium"):
         print(f"load and draw it   {load_time(page):7.1f} s")
     return int(late > 2 * early)

@@ -9,11 +9,12 @@ import numpy as np
 
 from ckptwatch.findings import RANK, Report
 from ckptwatch.names import plain_name
-from ckptwatch.report.layers import Norms, bands, relative
+from ckptwatch.report.layers import Norms, bands, relative, shared_modules
 from ckptwatch.snapshot import Snapshot
 
-ROWS = 32
-COLUMNS = 48
+ROWS = 16
+"""As many as can be read on one of TensorBoard's cards."""
+COLUMNS = 40
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class HeatMap:
 
     def __init__(self, snapshot: Snapshot) -> None:
         groups = bands(dict.fromkeys(map(plain_name, snapshot.weights)), ROWS)
-        self.labels = list(groups)
+        shared = shared_modules(list(groups))
+        self.labels = [label[len(shared) :] for label in groups]
         self.columns: list[Column] = []
         self._rows = {name: row for row, names in enumerate(groups.values()) for name in names}
         self._modules = {name.rpartition(".")[0]: row for name, row in reversed(self._rows.items())}

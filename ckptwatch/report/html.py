@@ -181,7 +181,7 @@ def _data(branch: list[Report], series: Series) -> dict[str, Any]:
 
 
 def _flagged(save: Report, level: str, series: Series) -> list[int]:
-    """The rows that findings of this severity name, as starts and ends of runs: a fault may touch them all."""
+    """The rows that findings of this severity name, as starts and ends of runs, which is short."""
     rows = {series.row(name) for item in save.findings if item.severity == level for name in item.tensors}
     starts = {row for row in rows if row is not None}
     return sorted(starts ^ {row + 1 for row in starts})

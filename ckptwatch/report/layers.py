@@ -58,7 +58,8 @@ def bands(names: Iterable[str], limit: int) -> dict[str, list[str]]:
         for part in parts:
             finer.setdefault(".".join(part[:depth]), []).append(".".join(part))
         if len(finer) > limit:
-            return groups if len(groups) > limit // 4 else _joined(finer, limit)
+            is_even = groups and max(map(len, groups.values())) <= len(parts) / 4
+            return groups if is_even else _joined(finer, limit)
         groups = finer
     return groups
 
@@ -69,7 +70,13 @@ def _joined(groups: dict[str, list[str]], limit: int) -> dict[str, list[str]]:
     return {_span(run[0], run[-1]): [name for label in run for name in groups[label]] for run in runs}
 
 
+def shared_modules(names: Sequence[str]) -> str:
+    """What all the names start with, up to a dot."""
+    levels = zip(*(name.split(" ")[0].split(".")[:-1] for name in names), strict=False)
+    return "".join(
+        f"{parts[0]}." for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)
+    )
+
+
 def _span(first: str, last: str) -> str:
-    pairs = zip(first.split(".")[:-1], last.split(".")[:-1], strict=False)
-    shared = sum(len(part) + 1 for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return first if first == last else f"{first} to {last[shared:]}"
+    return first if first == last else f"{first} to {last.removeprefix(shared_modules([first, last]))}"

@@ -27,7 +27,7 @@ def code(text: str) -> str:
 
 def answers(story: Story, choices: Sequence[tuple[SavedFile, str]]) -> str:
     """When, in which layer, and which file to resume from."""
-    lines = [f"### {story.verdict.upper()}: {story.headline}", ""]
+    lines = [f"### {story.headline}", ""]
     if cause := story.cause:
         lines.append(f"- **What:** {code(cause.rule)}: {escaped(cause.message)}")
         lines.append(f"- **Layers:** {_names(cause.tensors) or 'the model as a whole'}")

@@ -1,4 +1,7 @@
-"""Two small PNG images: TensorBoard's first tab shows images, but no text and no heat maps."""
+"""Two small PNG images: TensorBoard's first tab shows images, but no text and no heat maps.
+
+Its cards show them at half their size, hence the large type.
+"""
 
 from __future__ import annotations
 
@@ -24,21 +27,23 @@ _GREY = "#5b6470"
 # The heat map has a palette, which makes it several times quicker to encode: greys for text, the ramp, marks.
 _GREYS, _SHADES = 8, 40
 _WHITE, _UNKNOWN, _MARKS = 0, 1, _GREYS + _SHADES
-_WIDTH, _LEFT, _RIGHT, _TOP, _HEIGHT = 720, 290, 712, 58, 448
+_WIDTH, _HEIGHT = 760, 432
+_LEFT, _TOP, _BOTTOM = 270, 32, 406
+"""Of the heat map's cells."""
 
 
 @functools.lru_cache(maxsize=4)
 def _card(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> bytes:
-    image = Image.new("RGB", (600, 400), "white")
-    draw = ImageDraw.Draw(image)
-    draw.rectangle((0, 0, 600, 72), _COLOURS[verdict])
-    draw.text((20, 36), _fitted(headline, 34, 560), "white", _font(34), "lm")
-    top = 90
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    draw, room = ImageDraw.Draw(image), _WIDTH - 40
+    draw.rectangle((0, 0, _WIDTH, 68), _COLOURS[verdict])
+    draw.text((20, 35), _fitted(headline, 36, room), "white", _font(36), "lm")
+    top = 84
     for label, value in rows:
-        draw.text((20, top), label, _GREY, _font(20))
-        lines = _wrapped(value, 26, 560)
-        draw.multiline_text((20, top + 26), "\n".join(lines), "black", _font(26))
-        top += 42 + 30 * len(lines)
+        draw.text((20, top), _fitted(label, 24, room), _GREY, _font(24))
+        lines = _wrapped(value, 30, room)
+        draw.multiline_text((20, top + 30), "\n".join(lines), "black", _font(30))
+        top += 48 + 34 * len(lines)
     return _png(image)
 
 
@@ -66,7 +71,7 @@ def heat_map(heat: HeatMap) -> bytes:
     severity = np.array([column.severity for column in heat.columns]).T
     low, high = _decades(change)
     rows, columns = change.shape
-    tall, wide = _HEIGHT // max(rows, 12), min((_RIGHT - _LEFT) // columns, 60)
+    tall, wide = min((_BOTTOM - _TOP) // (rows + 1), 44), min((_WIDTH - _LEFT) // columns, 80)
     canvas = _frame(tuple(heat.labels), tall).copy()
     with np.errstate(all="ignore"):
         shade = np.clip((np.log10(change) - low) / (high - low), 0, 1) * (_SHADES - 1) + _GREYS
@@ -78,10 +83,12 @@ def heat_map(heat: HeatMap) -> bytes:
             tiles = np.tile(_mark(rank, tall, wide), severity.shape)
             np.copyto(grid, tiles, where=marked.repeat(tall, 0).repeat(wide, 1) & (tiles != 255))
     canvas[_TOP : _TOP + grid.shape[0], _LEFT : _LEFT + grid.shape[1]] = grid
-    for at in range(columns - 1, -1, -math.ceil(100 / wide)):
-        _write(canvas, f"{heat.columns[at].last_step:,}", _LEFT + wide * at + wide // 2, -22, 0.5)
-    _write(canvas, f"1e{low}", _LEFT + 44, 28, 1)
-    _write(canvas, f"1e{high}", _LEFT + 176, 28, 0)
+    step = math.ceil((_ink(f"{heat.columns[-1].last_step:,}").shape[1] * 1.5 + 30) / wide)
+    for at in range(columns - 1, -1, -step):
+        middle = _LEFT + wide * at + wide // 2
+        _write(canvas, f"{heat.columns[at].last_step:,}", middle, _TOP + grid.shape[0] + 1, 0.5)
+    _write(canvas, f"{10.0**low:g}", _LEFT + 64, 2, 1)
+    _write(canvas, f"{10.0**high:g}", _LEFT + 196, 2, 0)
     image = Image.fromarray(canvas)
     image.putpalette(_palette())
     return _png(image)
@@ -98,16 +105,14 @@ def _decades(change: np.ndarray) -> tuple[int, int]:
 @functools.lru_cache(maxsize=2)
 def _frame(labels: tuple[str, ...], tall: int) -> np.ndarray:
     """What stays the same from save to save: the title, the legend and the rows' names."""
-    canvas = np.zeros((_TOP + tall * (len(labels) + 1) + 28, _WIDTH), np.uint8)
-    _write(canvas, "Relative change since the last good save, by layer and step", 8, 4, 0)
-    canvas[31:45, _LEFT + 50 : _LEFT + 170] = np.arange(120) * _SHADES // 120 + _GREYS
-    for left, level in ((_LEFT + 236, "warning"), (_LEFT + 336, "error")):
-        canvas[30:46, left : left + 16] = _mark(RANK[level], 16, 16) % 255
-        _write(canvas, level, left + 20, 28, 0)
-    size = min(tall - 1, 18)
+    canvas = np.zeros((_HEIGHT, _WIDTH), np.uint8)
+    _write(canvas, "Relative change by step", 8, 2, 0)
+    canvas[6:22, _LEFT + 70 : _LEFT + 190] = np.arange(120) * _SHADES // 120 + _GREYS
+    for left, level in ((_LEFT + 280, "warning"), (_LEFT + 404, "error")):
+        canvas[3:25, left : left + 22] = _mark(RANK[level], 22, 22) % 255
+        _write(canvas, level, left + 28, 2, 0)
     for row, label in enumerate([*labels, "verdict"]):
-        top = _TOP + row * tall + (tall - size) // 2 - 2
-        _write(canvas, _fitted(label, size, _LEFT - 12), _LEFT - 6, top, 1, size)
+        _write(canvas, _fitted(label, 20, _LEFT - 12), _LEFT - 8, _TOP + row * tall + tall // 2 - 13, 1)
     return canvas
 
 
@@ -115,13 +120,13 @@ def _frame(labels: tuple[str, ...], tall: int) -> np.ndarray:
 def _mark(rank: int, tall: int, wide: int) -> np.ndarray:
     """A cell with a cross for an error, a triangle for a warning, or a ring; 255 is see-through."""
     image = Image.new("L", (wide, tall), 255)
-    draw, x, y, r = ImageDraw.Draw(image), wide // 2, tall // 2, min(tall // 2 - 2, wide // 2 - 1, 7)
+    draw, x, y, r = ImageDraw.Draw(image), wide // 2, tall // 2, min(wide // 2 - 1, 7)
     if rank == RANK["error"]:
         draw.rectangle((0, 0, wide, tall), _MARKS + rank)
-        draw.line((x - r, y - r, x + r, y + r), _WHITE, 2)
-        draw.line((x - r, y + r, x + r, y - r), _WHITE, 2)
+        draw.line((x - r, y - r, x + r, y + r), _WHITE, 3)
+        draw.line((x - r, y + r, x + r, y - r), _WHITE, 3)
     elif rank == RANK["warning"]:
-        draw.polygon((x - r - 1, y + r, x + r + 1, y + r, x, y - r - 1), _MARKS + rank, _GREYS - 1)
+        draw.polygon((x - r - 2, y + r + 1, x + r + 2, y + r + 1, x, y - r - 2), _MARKS + rank, _GREYS - 1)
     else:
         draw.ellipse((x - r, y - r, x + r, y + r), None, _MARKS + rank, 2)
     return np.asarray(image)
@@ -137,15 +142,15 @@ def _palette() -> bytes:
     return np.concatenate([greys, ramp.ravel()]).astype(np.uint8).tobytes() + bytes.fromhex(marks)
 
 
-def _write(canvas: np.ndarray, text: str, x: int, top: int, anchor: float, size: int = 16) -> None:
-    ink = _ink(text, size)
+def _write(canvas: np.ndarray, text: str, x: int, top: int, anchor: float) -> None:
+    ink = _ink(text)
     left = max(0, min(round(x - anchor * ink.shape[1]), _WIDTH - ink.shape[1]))
     area = canvas[top:, left:][: ink.shape[0], : ink.shape[1]]
     np.maximum(area, ink[: area.shape[0], : area.shape[1]], out=area)
 
 
 @functools.lru_cache(maxsize=128)
-def _ink(text: str, size: int) -> np.ndarray:
+def _ink(text: str, size: int = 20) -> np.ndarray:
     image = Image.new("L", (math.ceil(_font(size).getlength(text)) + 1, size + 5))
     ImageDraw.Draw(image).text((0, 0), text, 255, _font(size))
     return np.asarray(image) // (256 // _GREYS)
@@ -166,6 +171,8 @@ def _wrapped(text: str, size: int, width: int) -> list[str]:
     cut = int(len(text) * width / length)
     while _font(size).getlength(text[:cut]) > width:
         cut -= 1
+    if (slash := text.rfind("/", 0, cut) + 1) and _font(size).getlength(text[slash:]) <= width:
+        cut = slash
     return [text[:cut], text[cut:]]
 
 

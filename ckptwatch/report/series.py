@@ -34,7 +34,7 @@ class Header:
 
 
 class _Sample:
-    """Arrays by save, about evenly spaced and with the saves around a new finding, within a budget of rows."""
+    """Arrays by save, within a budget of rows: those around a new finding, and others evenly spaced."""
 
     def __init__(self, budget: int) -> None:
         self.arrays: dict[str, np.ndarray] = {}

@@ -135,7 +135,7 @@ def test_an_unchecked_save_has_a_verdict_and_a_reason(tmp_path):
     assert overview(report) == {"ckptwatch/verdict": 2, "ckptwatch/errors": 0, "ckptwatch/warnings": 0}
     assert curve(events, "ckptwatch/verdict") == {5: 2}
     assert "the disk is full" in shown(events, "ckptwatch/findings")[0]
-    assert "UNCHECKED" in shown(events, "ckptwatch/answers")[0]
+    assert "1 of 1 save not checked" in shown(events, "ckptwatch/answers")[0]
 
 
 def test_a_revised_save_rewrites_only_the_overview(tmp_path):

@@ -8,6 +8,8 @@ const darkness = matchMedia("(prefers-color-scheme: dark)");
 // Plotly reads tags in labels.
 const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+const ending = (text, room) => (text.length > room ? `…${text.slice(1 - Math.floor(room))}` : text);
+
 function marker(level, size) {
   const line = level === "unchecked" ? { width: 2 } : { width: level === "ok" ? 0 : 1, color: colour("card") };
   return { symbol: SYMBOLS[level], size, line, color: colour(level === "warning" ? "amber" : level) };
@@ -15,10 +17,16 @@ function marker(level, size) {
 
 function axis(options) {
   const line = colour("line");
-  return { gridcolor: line, linecolor: line, zeroline: false, exponentformat: "e", nticks: 5, ...options };
+  return { gridcolor: line, linecolor: line, zeroline: false, ticks: "", exponentformat: "e", nticks: 5, ...options };
 }
 
-const logAxis = (options) => axis({ type: "log", minorloglabels: "complete", tickformat: ".1~g", ...options });
+const logAxis = (options) => axis({ type: "log", minorloglabels: "complete", ...options });
+
+/** Whether the points are positive and far apart, so that a linear axis would flatten most of them. */
+function needsLog(points) {
+  const known = [...points].filter(Number.isFinite).sort((a, b) => a - b);
+  return known[0] > 0 && known.at(-1) > 50 * known[0];
+}
 
 function stepAxis(options) {
   const last = xs.length - 1;
@@ -58,7 +66,7 @@ function curve(x, y, options) {
 
 // The timeline and the heat map share their margins, so that their steps line up.
 const longestName = tensors.reduce((longest, tensor) => Math.max(longest, tensor.name.length), 0);
-const leftMargin = () => Math.max(130, Math.min(6.7 * longestName + 30, 330, $("timeline").clientWidth * 0.36));
+const leftMargin = () => Math.max(140, Math.min(6.7 * longestName + 30, 330, $("timeline").clientWidth * 0.36));
 const RIGHT_MARGIN = 12;
 
 function verdictMarks(level) {
@@ -79,7 +87,7 @@ const curves = [...data.curves, ["weight norm", saves.map((save) => save.norm)]]
 function drawTimeline() {
   const [name, points] = curves[$("curve").selectedIndex], left = leftMargin();
   const hover = { showlegend: false, hovertemplate: "%{y:.4g} at %{x:,d}<extra></extra>" };
-  const beside = { xshift: -left, yanchor: "middle", font: { size: 13, color: colour("ink") } };
+  const beside = { xshift: -52, xanchor: "right", yanchor: "middle", font: { size: 13, color: colour("ink") } };
   const changes = saves.map((save) => save.change || null);
   return draw("timeline-chart", [
     curve(xs, points, hover),
@@ -93,7 +101,7 @@ function drawTimeline() {
     yaxis3: { domain: [0.9, 1], visible: false, fixedrange: true },
     annotations: [
       caption("verdict", 0.95, beside),
-      caption(literal(name), 0.615, beside),
+      caption(literal(ending(name, (left - 56) / 6.7)), 0.615, beside),
       caption("change", 0.14, beside),
     ],
     shapes: turningPoints(), showlegend: true,
@@ -105,8 +113,7 @@ $("curve").append(...curves.map(([name]) => new Option(name)));
 $("curve").selectedIndex = Math.max(0, curves.findIndex(([name]) => /loss/i.test(name)));
 
 function chooseCurve() {
-  const points = curves[$("curve").selectedIndex][1].filter((point) => point !== null).sort((a, b) => a - b);
-  $("log-scale").checked = points[0] > 0 && points.at(-1) > 50 * points[0];
+  $("log-scale").checked = needsLog(curves[$("curve").selectedIndex][1]);
   return drawTimeline();
 }
 

@@ -13,8 +13,7 @@ function heatBands() {
 }
 
 function bandLabel(band, room) {
-  const more = band.length > 1 ? ` +${band.length - 1}` : "", label = band[0].name + more;
-  return literal(label.length > room ? `…${label.slice(1 - room)}` : label);
+  return literal(ending(band[0].name + (band.length > 1 ? ` +${band.length - 1}` : ""), room));
 }
 
 /** For each save, the band's largest change and whose it is. */
@@ -42,7 +41,9 @@ function findingMarks(level, size) {
       y.push(band);
     }
   });
-  return { x, y, mode: "markers", marker: marker(level, size), hoverinfo: "skip" };
+  // On dark cells, a mark needs more contrast than on the card.
+  const line = { width: 1.25, color: level === "error" ? "#fff" : "#18202b" };
+  return { x, y, mode: "markers", marker: { ...marker(level, size), line }, hoverinfo: "skip" };
 }
 
 function drawHeat() {
@@ -68,19 +69,19 @@ function drawHeat() {
       type: "heatmap", x: series.saves.map((place) => xs[place]), z, zmin, zmax, text, hoverinfo: "text",
       ygap: 1, xgap: saves.length > 100 ? 0 : 1, colorscale: ramp.map((stop, i) => [i / (ramp.length - 1), stop]),
       colorbar: {
-        orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", ypad: 6, xpad: 14, outlinewidth: 0,
-        lenmode: "pixels", len: Math.min(300, $("heat-chart").clientWidth - left), thickness: 8, ticklabelposition: "outside top",
+        orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", ypad: 10, xpad: 14, outlinewidth: 0,
+        lenmode: "pixels", len: Math.min(300, $("heat-chart").clientWidth - left), thickness: 8,
         tickvals: decades, ticktext: decades.map((power) => (power < -3 ? `1e${power}` : number(10 ** power))),
       },
     },
-    findingMarks("warning", tall * 0.7),
+    findingMarks("warning", tall * 0.9),
     findingMarks("error", tall * 0.7),
   ], {
     height: plotHeight + 84, margin: { l: left, r: RIGHT_MARGIN, t: 44, b: 40, autoexpand: false },
     xaxis: stepAxis(),
     yaxis: axis({
       range: [heatRows.length - 0.5, -0.5], fixedrange: true, showgrid: false, ticklabelstandoff: 6,
-      tickvals: [...heatRows.keys()], ticktext: heatRows.map((band) => bandLabel(band, Math.floor((left - 10) / 6.7))),
+      tickvals: [...heatRows.keys()], ticktext: heatRows.map((band) => bandLabel(band, (left - 10) / 6.7)),
       tickfont: { family: colour("mono"), size: 11 },
     }),
   });

@@ -122,7 +122,7 @@ function drawTrends(place) {
   ], {
     height: 350, margin: { l: 56, r: 8, t: 28, b: 40 }, xaxis: stepAxis({ nticks: 6 }),
     yaxis: logAxis({ domain: [0, 0.25], fixedrange: true, nticks: 3 }),
-    yaxis2: axis({ domain: [0.375, 0.625], fixedrange: true, nticks: 4 }),
+    yaxis2: (needsLog(trend(selected, "std")) ? logAxis : axis)({ domain: [0.375, 0.625], fixedrange: true, nticks: 4 }),
     yaxis3: axis({ domain: [0.75, 1], fixedrange: true, nticks: 4 }),
     annotations: [caption("Min, mean and max", 1), caption("Standard deviation", 0.625), caption("Change", 0.25)],
     shapes: [{ ...now, line: { color: colour("line"), width: 6 } }, ...turningPoints()],
