@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ckptwatch.checkpoint import Checkpoint, Tensor
@@ -66,7 +66,7 @@ class ModelKind(Record):
     name: str = "unknown"
     """One of `KINDS`."""
     confidence: Confidence = "low"
-    evidence: tuple[str, ...] = ()
+    evidence: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ def model_kind(
     evidence = list(dict.fromkeys(sign.text for sign in signs if sign.kind == kind))[:_EVIDENCE]
     if hint:
         dissent = f", though the checkpoint suggests {best.kind}" if best and best.kind != hint else ""
-        return ModelKind(kind, "high", (f"your hint{dissent}", *evidence))
+        return ModelKind(kind, "high", [f"your hint{dissent}", *evidence])
     if best is None:
-        return ModelKind(evidence=("no tensor or setting points to a known kind",))
-    return ModelKind(kind, _CONFIDENCES[best.strength], tuple(evidence))
+        return ModelKind(evidence=["no tensor or setting points to a known kind"])
+    return ModelKind(kind, _CONFIDENCES[best.strength], evidence)
 
 
 def _precedence(sign: _Sign) -> tuple[bool, int, int]:

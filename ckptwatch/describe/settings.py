@@ -141,5 +141,5 @@ def _latent_resolution(settings: list[Setting]) -> Resolution | None:
 
 def _sides(value: Any) -> list[int]:
     """From 512, [512, 768], "512x768" or "(512, 768)"."""
-    parts = re.split(r"[x×,]", re.sub(r"[\s()\[\]']", "", str(value).lower()))
+    parts = re.split(r"[x×,]", re.sub(r"[\s()\[\]']|\.0\b", "", str(value).lower()))
     return [*map(int, parts)] if all(re.fullmatch(r"[1-9][0-9]{0,5}", part) for part in parts) else []

@@ -81,6 +81,8 @@ class Description(Record):
     other_files: list[DiskFile] = field(default_factory=list, repr=False)
     """The rest of a checkpoint that is a folder."""
     config_files: list[str] = field(default_factory=list, repr=False)
+    unread_configs: list[str] = field(default_factory=list, repr=False)
+    """Those among them that are malformed or too large, and so told nothing."""
     siblings: list[DiskFile] = field(default_factory=list, repr=False)
     kind: ModelKind = field(default_factory=ModelKind)
     lora: Lora | None = None
@@ -165,6 +167,7 @@ def describe(checkpoint: Checkpoint, hint: str | None, stats: Mapping[str, Tenso
     names = list(checkpoint.tensors)
     if "safetensors" in checkpoint.contents.format:
         names.sort()
+    configs = around.configs | around.nearby_configs
     largest = sorted(distinct, key=lambda name: -distinct[name].numel)[:_LARGEST]
     return {
         **_identity(checkpoint),
@@ -175,7 +178,8 @@ def describe(checkpoint: Checkpoint, hint: str | None, stats: Mapping[str, Tenso
         "size": sum(file.size or 0 for file in around.files) if checkpoint.path else None,
         "files": around.files,
         "other_files": around.other_files,
-        "config_files": [*around.configs, *around.nearby_configs],
+        "config_files": list(configs),
+        "unread_configs": [name for name, content in configs.items() if content is None],
         "siblings": around.siblings,
         "kind": model_kind(checkpoint, settings, lora, hint),
         "lora": lora,

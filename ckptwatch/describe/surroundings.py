@@ -79,7 +79,10 @@ def look_around(checkpoint: Checkpoint) -> Surroundings:
 
 def _entries(folder: str, wanted: Callable[[str], object] | None = None) -> dict[str, paths.Entry]:
     try:
-        return paths.children(folder, wanted)
+        found = paths.children(folder, wanted)
+        if folder.startswith(("http://", "https://")):  # An index page gives no sizes.
+            return {name: paths.stat(entry.path) or entry for name, entry in found.items()}
+        return found
     except OSError:  # A store may grant reading without listing.
         return {}
 

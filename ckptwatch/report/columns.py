@@ -38,17 +38,20 @@ class Column:
 
 @dataclass
 class Columns:
-    """A rich renderable. The first column holds names. Where they don't fit, what they share is said once."""
+    """A rich renderable. The first column holds names."""
 
     columns: Sequence[Column]
     styles: Sequence[str] = ()
     """One per row. A row with a style also gets a sign, for want of colour."""
+    dotted: bool = False
+    """The names are paths, whose common start may be said just once."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
         names, *rest = self.columns
         signs = ["! " if style else "  " for style in self.styles] if any(self.styles) else []
         width, shared = options.max_width - 2 * bool(signs), ""
-        if names.width > _room(width, [column for column in rest if column.dispensable < _LUXURY]):
+        wanted = [column for column in rest if column.dispensable < _LUXURY]
+        if self.dotted and names.width > _room(width, wanted):
             names, shared = _without_prefix(names)
         most = _room(width, [column for column in rest if not column.dispensable])
         needed = max(

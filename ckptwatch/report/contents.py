@@ -133,10 +133,12 @@ def _on_disk(result: Description, view: View) -> _Rows:
 
     if result.size is not None:
         alone = len(result.files) == 1 and result.files[0].name == paths.name(result.path or "")
-        where = f" in {result.files[0].name}" if len(result.files) == 1 else f": {named(result.files, 3)}"
+        where = f" in {result.files[0].name}" if len(result.files) == 1 else f": {named(result.files, 2)}"
         yield "On disk", size(result.size) + ("" if alone else where)
     yield "Other files", named(sorted(result.other_files, key=lambda file: -(file.size or 0)), 2)
     yield "Configs", view.some(result.config_files, 3)
+    if result.unread_configs:
+        yield "", text(f"malformed or too large: {view.some(result.unread_configs, 3)}", STYLES["warning"])
     yield "Siblings", named(result.siblings, 3)
 
 

@@ -124,7 +124,8 @@ def header_table(title: str, tensors: Sequence[TensorInfo], ties: dict[str, str]
                 "Type", [tensor.dtype for tensor in tensors], left=True, dispensable=_type_rank(tensors, 1)
             ),
             Column("Values", ["tied" if t.name in ties else number(t.numel) for t in tensors]),
-        ]
+        ],
+        dotted=True,
     )
 
 
@@ -146,7 +147,7 @@ def statistics_table(
     columns.append(
         Column("zeros", [number(t.zeros) for t in tensors], dispensable=0 if sort == "zeros" else 6)
     )
-    return Columns(columns, [marks.get(tensor.name, "") for tensor in tensors])
+    return Columns(columns, [marks.get(tensor.name, "") for tensor in tensors], dotted=True)
 
 
 def _type_rank(tensors: Sequence[TensorInfo | TensorStats], if_mixed: int) -> int:

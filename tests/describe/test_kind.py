@@ -74,9 +74,9 @@ def test_paths_are_no_evidence(tmp_path):
 
 def test_a_hint_decides_and_dissent_is_shown():
     kind = ckptwatch.summarize(encoder(), hint="Flow-Matching").kind
-    assert kind.name == "flow matching" and kind.evidence == (
-        "your hint, though the checkpoint suggests transformer",
-    )
+    assert kind.name == "flow matching" and kind.evidence == [
+        "your hint, though the checkpoint suggests transformer"
+    ]
     with pytest.raises(ckptwatch.UsageError, match="'diffusion'"):
         ckptwatch.summarize(encoder(), hint="difusion")
 

@@ -97,7 +97,7 @@ def test_a_weight_that_is_called_loss_is_no_history(tmp_path):
 @pytest.mark.parametrize(
     "config, expected",
     [
-        ({"resolution": 256}, (256, 256)),
+        ({"resolution": 256.0}, (256, 256)),
         ({"data": {"image_size": (480, 640)}}, (480, 640)),
         (argparse.Namespace(img_size="96x128"), (96, 128)),
         ({"input_size": [3, 224, 200]}, (224, 200)),
@@ -119,10 +119,11 @@ def test_resolution(tmp_path, config, expected):
 def test_config_files_beside_a_file_are_read_and_broken_ones_only_listed(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     (tmp_path / "args.json").write_text("{")
-    (tmp_path / "hparams.yml").write_text("[" * 5000)
+    (tmp_path / "hparams.yml").write_text("a:\n\tb: 1")
     result = saved(tmp_path, {"w": torch.ones(2)})
     assert result.resolution.width == 64
     assert result.config_files == sorted([name, "args.json", "hparams.yml"])
+    assert result.unread_configs == ["args.json", "hparams.yml"]
 
 
 def test_odd_settings_still_give_strict_json(cli, tmp_path):

@@ -76,6 +76,15 @@ def test_a_shared_prefix_is_said_once_only_where_room_is_short():
         assert f"{prefix}first.weight" in wide
 
 
+def test_a_long_folded_component_keeps_its_name():
+    state = {
+        f"model.language_model.layers.{i}.mlp.experts.{j}.weight": torch.ones(1)
+        for i in range(5)
+        for j in range(6)
+    }
+    assert "\nmodel.language_model.layers.{0..4}.mlp.experts.{0..5} " in shown(state)[0]
+
+
 def test_a_loss_curve_shows_its_spike_and_its_nan():
     losses = [1.0] * 1000
     losses[510], losses[-1] = 9.0, float("nan")
