@@ -54,6 +54,8 @@ class Group:
     beta2: float | None = None
     """The decay of the second moment."""
     weight_decay: float | None = None
+    uncleared: int | None = None
+    """For how many steps in a row the gradients have not been cleared."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Loss:
     """Its noise from batch to batch, as a standard deviation."""
     initial: float | None = None
     """The loss on the run's first batches."""
+    early: float | None = None
+    """The same a dozen batches later, when a badly scaled start has worn off."""
+    latest: float | None = None
+    """The lowest of the last three, which shows a lasting rise sooner than the median does."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +17,9 @@ from ckptwatch.snapshot import Group, Loss, Parameter, Snapshot
 
 _SAMPLE_EVERY = 32
 _RECENT_LOSSES = 12
-_FIRST_LOSSES = 3
+_FIRST_LOSSES = {"initial_loss": range(3), "early_loss": range(12, 19)}
+"""The batches whose medians are kept for the whole run."""
+_LAST_OF_FIRST = _FIRST_LOSSES["early_loss"].stop
 
 
 @dataclass
@@ -32,6 +34,25 @@ class _Rates:
         self.total = self.total + rate
         self.peak = rate.clamp(min=self.peak) if hasattr(rate, "clamp") else max(self.peak, rate)
         self.steps += 1
+
+
+@dataclass
+class _Clearing:
+    """Follows one gradient, to see that `zero_grad` runs. Its flags stay on the device."""
+
+    parameter: Any = None
+    is_uncleared: Any = None
+    """At every backward pass since the last step; None before the first."""
+    steps: Any = 0
+
+    def before_backward(self) -> None:
+        if self.is_uncleared is not False:
+            is_set = _has_plain_gradient(self.parameter) and self.parameter.grad.any()
+            self.is_uncleared = is_set if self.is_uncleared is None else is_set & self.is_uncleared
+
+    def before_step(self) -> None:
+        self.steps = 0 if self.is_uncleared is None else (self.steps + 1) * self.is_uncleared
+        self.is_uncleared = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +92,19 @@ class Training:
 
 class Tracker:
     def __init__(self) -> None:
-        self._rates: dict[tuple[int, int], _Rates] = {}
+        self._rates: dict[tuple[int, int], _Rates] = defaultdict(_Rates)
+        self._clearing: dict[int, _Clearing] = defaultdict(_Clearing)
         self._trainable: dict[int, bool | None] = {}
         self._has_grad: dict[int, bool] = {}
         self._until_sample: dict[int, int] = {}
         self._is_reported = False
         self._losses: deque[tuple[Any, int]] = deque(maxlen=_RECENT_LOSSES)
         self._first_losses: list[tuple[Any, int]] = []
+        self._inherited: dict[str, Any] | None = None
+
+    def before_backward(self) -> None:
+        for clearing in self._clearing.values():
+            clearing.before_backward()
 
     def before_step(self, module: Any, optimizers: Sequence[Any], number: int) -> None:
         """Call when the gradients are ready for the optimizer of that number."""
@@ -85,9 +112,8 @@ class Tracker:
             self._trainable, self._has_grad, self._until_sample, self._is_reported = {}, {}, {}, False
         for index, group in enumerate(optimizers[number].param_groups):
             if (rate := group.get("lr")) is not None:
-                (self._rates.get((number, index)) or self._rates.setdefault((number, index), _Rates())).add(
-                    rate
-                )
+                self._rates[number, index].add(rate)
+        self._clearing[number].before_step()
         left = self._until_sample.get(number, 0)
         self._until_sample[number] = (left or _SAMPLE_EVERY) - 1
         if not left:
@@ -100,18 +126,21 @@ class Tracker:
     def add_loss(self, loss: Any, accumulation: int = 1) -> None:
         """`loss` is detached, and has been divided by `accumulation`."""
         self._losses.append((loss, accumulation))
-        if len(self._first_losses) < _FIRST_LOSSES:
+        if len(self._first_losses) < _LAST_OF_FIRST and self._inherited is None:
             self._first_losses.append((loss, accumulation))
 
     def loss(self) -> Loss | None:
         if not self._losses:
             return None
         values = _finite(self._losses)
+        first, latest = self._first(), _finite(list(self._losses)[-3:])
         jitter = [abs(later - earlier) for earlier, later in itertools.pairwise(values)]
         return Loss(
             statistics.median(values) if 2 * len(values) > len(self._losses) else None,
             statistics.median(jitter) / 0.954 if jitter else None,  # σ, were the noise normal.
-            self._initial_loss(),
+            first["initial_loss"],
+            first["early_loss"],
+            min(latest) if len(latest) == 3 else None,
         )
 
     def training(self, module: Any, optimizers: Sequence[Any]) -> Training:
@@ -121,7 +150,8 @@ class Tracker:
         groups, homes = {}, {}
         for number, optimizer in enumerate(optimizers):
             for index, group in enumerate(optimizer.param_groups):
-                groups[f"{number}/{index}"] = self._group(optimizer, group, self._rates.get((number, index)))
+                found = self._group(optimizer, group, self._rates.get((number, index)))
+                groups[f"{number}/{index}"] = replace(found, uncleared=int(self._clearing[number].steps))
                 homes.update({id(p): f"{number}/{index}" for p in group["params"] if id(p) not in homes})
         buffers = frozenset(name for name, _ in module.named_buffers(remove_duplicate=False))
         parameters = {
@@ -142,16 +172,15 @@ class Tracker:
     def state(self) -> dict[str, Any]:
         """Plain Python values only: a NumPy scalar would break loading with `weights_only=True`."""
         rates = [[*key, float(r.total), float(r.peak), r.steps] for key, r in self._rates.items()]
-        return {"rates": rates, "initial_loss": self._initial_loss()}
+        return {"rates": rates, **self._first()}
 
     def load(self, state: dict[str, Any]) -> None:
-        self._rates = {(number, index): _Rates(*rest) for number, index, *rest in state.get("rates", ())}
-        initial = state.get("initial_loss")
-        self._first_losses = [(math.nan if initial is None else initial, 1)] * _FIRST_LOSSES
+        self._inherited = {key: state.get(key) for key in _FIRST_LOSSES}
+        self._rates.update({(number, i): _Rates(*rest) for number, i, *rest in state.get("rates", ())})
 
-    def _initial_loss(self) -> float | None:
-        values = _finite(self._first_losses)
-        return statistics.median(values) if values else None
+    def _first(self) -> dict[str, Any]:
+        parts = {key: _finite(self._first_losses[r.start : r.stop]) for key, r in _FIRST_LOSSES.items()}
+        return self._inherited or {key: statistics.median(v) if v else None for key, v in parts.items()}
 
     def _sample(self, module: Any, optimizers: Sequence[Any], number: int) -> None:
         # While one optimizer steps, the others' parameters may be toggled off.
@@ -164,6 +193,8 @@ class Tracker:
             if key not in others:
                 self._trainable[key] = trainable if self._trainable.get(key, trainable) is trainable else None
                 self._has_grad[key] = self._has_grad.get(key, False) or parameter.grad is not None
+        own = (p for p in module.parameters() if id(p) in held[number] and _has_plain_gradient(p))
+        self._clearing[number].parameter = min(own, key=lambda p: p.numel(), default=None)
 
     @staticmethod
     def _group(optimizer: Any, options: dict[str, Any], rates: _Rates | None) -> Group:
@@ -183,6 +214,12 @@ def _translation(saved: dict[str, Any]) -> Any:
     """From a live name to the saved one. Wrappers and hooks may have renamed it on the way."""
     by_plain_name = {plain_name(name): name for name in saved}
     return lambda name: name if name in saved else by_plain_name.get(plain_name(name))
+
+
+def _has_plain_gradient(parameter: Any) -> bool:
+    """A sharded gradient would have to talk to the other ranks."""
+    gradient = getattr(parameter, "grad", None)
+    return gradient is not None and type(gradient).__name__ == "Tensor" and not gradient.is_sparse
 
 
 def _finite(losses: Sequence[tuple[Any, int]]) -> list[float]:

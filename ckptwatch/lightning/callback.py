@@ -167,6 +167,13 @@ class CkptWatch(_Callback):
         except Exception as error:
             self._failures.note("follow training", error)
 
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        try:
+            if self._session:
+                self._session.tracker.before_backward()
+        except Exception as error:
+            self._failures.note("follow training", error)
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         try:
             optimizers = trainer.optimizers
