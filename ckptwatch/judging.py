@@ -61,7 +61,7 @@ class Judge:
         if latest and self._head and _is_same_save(self._head, snapshot):
             return self.reassess(_merged(self._head, snapshot))
         step = snapshot.step if snapshot.step is not None else step or 0
-        blank = Report(os.urandom(4).hex(), latest and latest.id, step, snapshot.epoch, path, "unchecked")
+        blank = Report(os.urandom(4).hex(), latest.id if latest else None, step, snapshot.epoch, path, "unchecked")
         blank = replace(blank, logger_step=step if logger_step is None else logger_step, time=time.time())
         return Judgement(*self._judged(snapshot, self._past, blank))
 
@@ -108,7 +108,7 @@ class Judge:
         latest = self.history.branch[-1] if self.history.branch else None
         if latest and (latest.step, latest.verdict) == (step, "unchecked"):
             return Judgement(latest, Snapshot(step, epoch), latest, is_revised=False)
-        report = Report(os.urandom(4).hex(), latest and latest.id, step, epoch, path, "unchecked")
+        report = Report(os.urandom(4).hex(), latest.id if latest else None, step, epoch, path, "unchecked")
         return Judgement(replace(report, logger_step=logger_step, time=time.time()), Snapshot(step, epoch))
 
     def _judged(

@@ -126,6 +126,9 @@ class Watcher:
         if self._is_resuming or (branch and step < branch[-1].step and self._history.store):
             self._is_resuming = False
             self._judge.resume(next((report.id for report in reversed(branch) if report.step < step), None))
+            with self._failures.guard("write to TensorBoard"):
+                if self._board:
+                    self._board.prime(self._history)
 
     def _snapshot(self, model: Source, optimizer: Any) -> Snapshot:
         if isinstance(model, str | os.PathLike):
@@ -133,7 +136,7 @@ class Watcher:
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
         optimizers = [getattr(item, "optimizer", item) for item in given]  # Fabric and Accelerate wrap them.
         module = getattr(model, "_original_module", model) if hasattr(model, "named_parameters") else None
-        source = model if module is None else {"state_dict": module.state_dict()}
+        source: Any = model if module is None else {"state_dict": module.state_dict()}
         if optimizers:
             weights = (
                 source

@@ -126,7 +126,7 @@ def _entries(folder: str, depth: int) -> list[paths.Entry]:
     entries = paths.children(folder)
     visible = {name: entry for name, entry in entries.items() if not _UNFINISHED.fullmatch(name)}
     folders = [entry for name, entry in visible.items() if entry.is_dir and _SAVE_FOLDER.fullmatch(name)]
-    if is_one_checkpoint(entries) and "latest" not in entries:
+    if is_one_checkpoint(entries):
         numbered = [e for name, e in visible.items() if not e.is_dir and step_in_name(name) and _is_save(e)]
         return [*folders, *numbered, itself]
     found = [entry for entry in visible.values() if entry in folders or _is_save(entry)]

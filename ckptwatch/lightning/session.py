@@ -53,7 +53,7 @@ class Session:
         self._recorder: Recorder | None = None
         if trainer.is_global_zero:
             self._recorder = Recorder(
-                history, self._policy, failures, options.weights, resume and resume.path
+                history, self._policy, failures, options.weights, resume.path if resume else None
             )
         self._responder = Responder(trainer, self._policy, self._recorder, failures, options.on_report)
         self._saver = Saver(

@@ -109,7 +109,7 @@ def known_rules(own: Iterable[Any]) -> dict[str, Rule]:
         if cls.name in found:
             raise PolicyError(f"Two rules are called {cls.name!r}. Rename yours.")
         try:
-            found[cls.name] = cls() if given is cls else given
+            found[cls.name] = given if isinstance(given, Rule) else cls()
         except TypeError:
             raise PolicyError(f"Every option of the rule {cls.name!r} needs a default.") from None
     return found

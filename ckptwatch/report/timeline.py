@@ -84,8 +84,10 @@ def _new_findings(branch: list[Report]) -> list[Finding]:
 
 def _most_telling(news: list[Finding]) -> list[Finding]:
     """The first of each rule, the more severe before the rest, in the order in which they came."""
-    firsts = {(item.rule, item.severity, item.advice): item for item in reversed(news)}
-    chosen = sorted(reversed(firsts.values()), key=lambda item: -RANK[item.severity])[:_FINDINGS]
+    firsts: dict[tuple[str, str, str], Finding] = {}
+    for item in news:
+        firsts.setdefault((item.rule, item.severity, item.advice), item)
+    chosen = sorted(firsts.values(), key=lambda item: -RANK[item.severity])[:_FINDINGS]
     return [item for item in news if any(item is other for other in chosen)]
 
 
