@@ -20,6 +20,7 @@ from ckptwatch.report.pictures import RAMP
 from ckptwatch.report.series import Series
 from ckptwatch.report.story import Episode, Story
 from ckptwatch.report.text import number
+from ckptwatch.rules.base import share
 
 _EPISODES = 100
 _EVIDENCE_ROWS = 5
@@ -88,7 +89,7 @@ def _template() -> Any:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters.update(number=_number, text=names.printable, counted=names.counted)
+    environment.filters.update(number=_number, share=_share, text=names.printable, counted=names.counted)
     environment.globals.update(
         version=__version__,
         asset=lambda name: (resources.files("ckptwatch.report") / "page" / name).read_text("utf-8"),
@@ -132,25 +133,30 @@ def _context(run: RunReport, series: Series) -> dict[str, Any]:
     }
 
 
-def _evidence(episode: Episode, series: Series) -> list[dict[str, Any]]:
-    """The worst tensors, at the save where the finding began and at the one before."""
+def _evidence(episode: Episode, series: Series) -> list[tuple[str, list[tuple[str, str]]]]:
+    """The worst tensors, at the save before the finding began and at the one where it did."""
     rows = []
     for name in episode.finding.tensors[:_EVIDENCE_ROWS]:
         row = series.row(name)
         if row is not None and (now := series.at(episode.first.id, row)):
             before = series.at(episode.first.parent, row)
-            rows.append({"name": name, "now": _derived(now), "before": before and _derived(before)})
+            rows.append((name, list(zip(_derived(before or now), _derived(now), strict=True))))
     return rows
 
 
-def _derived(values: dict[str, float]) -> dict[str, float | None]:
+def _derived(values: dict[str, float]) -> list[str]:
+    """The change, the RMS, the largest magnitude, and the count of NaN and Inf."""
     rms, peak = math.hypot(values["mean"], values["std"]), max(abs(values["min"]), abs(values["max"]))
     count = None if math.isnan(values["non_finite"]) else int(values["non_finite"])
-    return {"change": values["change"], "rms": rms, "peak": peak, "non_finite": count}
+    return [_share(values["change"]), _number(rms), _number(peak), _number(count)]
 
 
 def _number(value: float | None) -> str:
     return "–" if value is None or math.isnan(value) else number(value)
+
+
+def _share(value: float | None) -> str:
+    return "–" if value is None or math.isnan(value) else share(value)
 
 
 def _data(branch: list[Report], series: Series) -> dict[str, Any]:

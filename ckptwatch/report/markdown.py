@@ -25,7 +25,7 @@ def code(text: str) -> str:
     return f"`{text}`" if re.fullmatch(r"[\w./:=-]{1,1000}", text) else f"<code>{escaped(text)}</code>"
 
 
-def answers(story: Story, choices: Sequence[tuple[SavedFile, str]]) -> str:
+def answers(story: Story, good: SavedFile | None, clean: SavedFile | None) -> str:
     """When, in which layer, and which file to resume from."""
     lines = [f"### {story.headline}", ""]
     if cause := story.cause:
@@ -34,10 +34,9 @@ def answers(story: Story, choices: Sequence[tuple[SavedFile, str]]) -> str:
     if omen := story.omen:
         where = f" in {_names(omen.tensors)}" if omen.tensors else ""
         lines.append(f"- **Earlier warning:** {code(omen.rule)} at step {omen.step:,}{where}")
-    for label, (file, what) in zip(("Resume from", "Or from"), choices, strict=False):
-        lines.append(f"- **{label}:** {code(file.path)} (step {file.step:,}, {what})")
-    if not choices:
-        lines.append("- **Resume from:** no good save is on disk")
+    lines.append(f"- **Resume from:** {_file(good) if good else 'no good save is on disk'}")
+    if clean and clean != good:
+        lines.append(f"- **Before any warning:** {_file(clean)}")
     if story.latest:
         lines.append(f"- **Latest save:** step {story.latest.step:,}, {story.latest.verdict}")
     return "\n".join([*lines, "", escaped(cause.advice)] if cause else lines)
@@ -64,6 +63,10 @@ def _finding(item: Finding) -> str:
     if item.tensors:
         blocks.append(f"Layers: {_names(item.tensors)}")
     return "\n\n".join([*blocks, f"> {escaped(item.advice)}"])
+
+
+def _file(file: SavedFile) -> str:
+    return f"{code(file.path)} (step {file.step:,})"
 
 
 def _names(names: Sequence[str]) -> str:

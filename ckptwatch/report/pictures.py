@@ -18,6 +18,7 @@ from ckptwatch.findings import RANK, Finding, SavedFile
 from ckptwatch.names import listing
 from ckptwatch.report.heat import HeatMap
 from ckptwatch.report.story import Story
+from ckptwatch.rules.base import share
 
 RAMP = ("#eef4f8", "#b5d6e6", "#62a6cc", "#2a69a8", "#14284f")
 """From little change to much. Red and amber are left for findings."""
@@ -28,8 +29,9 @@ _GREY = "#5b6470"
 _GREYS, _SHADES = 8, 40
 _WHITE, _UNKNOWN, _MARKS = 0, 1, _GREYS + _SHADES
 _WIDTH, _HEIGHT = 760, 432
-_LEFT, _TOP, _BOTTOM = 270, 32, 406
+_TOP, _BOTTOM = 32, 406
 """Of the heat map's cells."""
+_LABEL_WIDTH, _LEGEND = 280, 260
 
 
 @functools.lru_cache(maxsize=4)
@@ -47,18 +49,21 @@ def _card(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> byt
     return _png(image)
 
 
-def answers(story: Story, resume_from: SavedFile | None) -> bytes:
+def answers(story: Story, good: SavedFile | None, clean: SavedFile | None) -> bytes:
     if not story.cause:
         # The same at every healthy save, so that it is drawn once.
-        headline = "Some saves were not checked" if story.unchecked else "No faults so far"
-        return _card(story.verdict, headline, (("Resume from", "The file named in the Text tab"),))
+        if story.unchecked:
+            return _card("unchecked", "Some saves were not checked", (("Why", "See the Text tab"),))
+        return _card("ok", "No faults so far", (("Resume from", "The latest save"),))
     rows = [(f"{story.cause.rule}, in", _where(story.cause))]
     if omen := story.omen:
         rows.append((f"Before that, at step {omen.step:,}: {omen.rule}, in", _where(omen)))
-    if resume_from:
-        rows.append((f"Resume from step {resume_from.step:,}", paths.shown(resume_from.path)))
+    if good:
+        rows.append((f"Resume from step {good.step:,}", paths.shown(good.path)))
     else:
         rows.append(("Resume from", "No good save is on disk"))
+    if clean and clean != good and not omen:
+        rows.append((f"Before any warning: step {clean.step:,}", paths.shown(clean.path)))
     return _card(story.verdict, story.headline, tuple(rows))
 
 
@@ -71,8 +76,9 @@ def heat_map(heat: HeatMap) -> bytes:
     severity = np.array([column.severity for column in heat.columns]).T
     low, high = _decades(change)
     rows, columns = change.shape
-    tall, wide = min((_BOTTOM - _TOP) // (rows + 1), 44), min((_WIDTH - _LEFT) // columns, 80)
-    canvas = _frame(tuple(heat.labels), tall).copy()
+    tall = min((_BOTTOM - _TOP) // (rows + 1), 44)
+    frame, left = _frame(tuple(heat.labels), tall)
+    canvas, wide = frame.copy(), min((_WIDTH - left) // columns, 80)
     with np.errstate(all="ignore"):
         shade = np.clip((np.log10(change) - low) / (high - low), 0, 1) * (_SHADES - 1) + _GREYS
     cells = np.where(np.isnan(change), _UNKNOWN, np.where(change == 0, _WHITE, shade)).astype(np.uint8)
@@ -82,13 +88,13 @@ def heat_map(heat: HeatMap) -> bytes:
         if (marked := severity == rank).any():
             tiles = np.tile(_mark(rank, tall, wide), severity.shape)
             np.copyto(grid, tiles, where=marked.repeat(tall, 0).repeat(wide, 1) & (tiles != 255))
-    canvas[_TOP : _TOP + grid.shape[0], _LEFT : _LEFT + grid.shape[1]] = grid
+    canvas[_TOP : _TOP + grid.shape[0], left : left + grid.shape[1]] = grid
     step = math.ceil((_ink(f"{heat.columns[-1].last_step:,}").shape[1] * 1.5 + 30) / wide)
     for at in range(columns - 1, -1, -step):
-        middle = _LEFT + wide * at + wide // 2
+        middle = left + wide * at + wide // 2
         _write(canvas, f"{heat.columns[at].last_step:,}", middle, _TOP + grid.shape[0] + 1, 0.5)
-    _write(canvas, f"{10.0**low:g}", _LEFT + 64, 2, 1)
-    _write(canvas, f"{10.0**high:g}", _LEFT + 196, 2, 0)
+    _write(canvas, share(10.0**low), _LEGEND + 64, 2, 1)
+    _write(canvas, share(10.0**high), _LEGEND + 196, 2, 0)
     image = Image.fromarray(canvas)
     image.putpalette(_palette())
     return _png(image)
@@ -103,17 +109,19 @@ def _decades(change: np.ndarray) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=2)
-def _frame(labels: tuple[str, ...], tall: int) -> np.ndarray:
-    """What stays the same from save to save: the title, the legend and the rows' names."""
+def _frame(labels: tuple[str, ...], tall: int) -> tuple[np.ndarray, int]:
+    """What stays the same from save to save: the legend and the rows' names, and where those end."""
     canvas = np.zeros((_HEIGHT, _WIDTH), np.uint8)
-    _write(canvas, "Relative change by step", 8, 2, 0)
-    canvas[6:22, _LEFT + 70 : _LEFT + 190] = np.arange(120) * _SHADES // 120 + _GREYS
-    for left, level in ((_LEFT + 280, "warning"), (_LEFT + 404, "error")):
+    _write(canvas, "Change by step", 8, 2, 0)
+    canvas[6:22, _LEGEND + 70 : _LEGEND + 190] = np.arange(120) * _SHADES // 120 + _GREYS
+    for left, level in ((_LEGEND + 280, "warning"), (_LEGEND + 404, "error")):
         canvas[3:25, left : left + 22] = _mark(RANK[level], 22, 22) % 255
         _write(canvas, level, left + 28, 2, 0)
-    for row, label in enumerate([*labels, "verdict"]):
-        _write(canvas, _fitted(label, 20, _LEFT - 12), _LEFT - 8, _TOP + row * tall + tall // 2 - 13, 1)
-    return canvas
+    names = [_fitted(label, 20, _LABEL_WIDTH) for label in (*labels, "verdict")]
+    left = max(_ink(name).shape[1] for name in names) + 16
+    for row, name in enumerate(names):
+        _write(canvas, name, left - 8, _TOP + row * tall + tall // 2 - 13, 1)
+    return canvas, left
 
 
 @functools.lru_cache(maxsize=8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ckptwatch.findings import RANK, Finding, Report, SavedFile
+from ckptwatch.findings import RANK, Finding, Report
 from ckptwatch.names import counted
 
 
@@ -79,13 +79,6 @@ class Story:
         if self.unchecked:
             return f"{self.unchecked:,} of {counted(self.saves, 'save')} not checked"
         return f"No faults in {counted(self.saves, 'save')}"
-
-    def choices(self, good: SavedFile | None, clean: SavedFile | None) -> list[tuple[SavedFile, str]]:
-        """The files to resume from, the better one first, each with what it is."""
-        options = [(good, "the newest save without errors"), (clean, "the last save before any finding")]
-        if self.first_warning and not self.first_error:
-            options.reverse()
-        return [(file, what) for file, what in options[: 1 if good == clean else 2] if file]
 
 
 def _worst(report: Report | None) -> Finding | None:

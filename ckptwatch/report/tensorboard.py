@@ -193,9 +193,8 @@ class Board:
         self, batch: Batch, report: Report, good: SavedFile | None, clean: SavedFile | None
     ) -> None:
         story = self._stories[report.id]
-        choices = story.choices(good, clean)
-        batch.text("ckptwatch/answers", markdown.answers(story, choices))
-        batch.image("ckptwatch/at_a_glance", pictures.answers(story, choices[0][0] if choices else None))
+        batch.text("ckptwatch/answers", markdown.answers(story, good, clean))
+        batch.image("ckptwatch/at_a_glance", pictures.answers(story, good, clean))
         if self._heat and self._heat.columns:
             batch.image("ckptwatch/change_by_layer", pictures.heat_map(self._heat))
 

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_multiplexer import EventM
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
+import ckptwatch
 from ckptwatch import paths
 from ckptwatch.findings import Finding, Report
 from ckptwatch.names import printable
@@ -70,7 +71,7 @@ def test_a_faulty_run_gives_the_three_answers(tmp_path):
     assert "Layers: blocks.10.weight" in text
     assert "weight-jump at step 70 in blocks.3.weight" in text
     assert f"Resume from: {tmp_path}/step=80.safetensors" in text
-    assert f"Or from: {tmp_path}/step=60.safetensors" in text
+    assert f"Before any warning: {tmp_path}/step=60.safetensors" in text
     assert "since step 90" in shown(events, "ckptwatch/findings")[0]
     for tag in ("ckptwatch/at_a_glance", "ckptwatch/change_by_layer"):
         picture = events.Images(tag)[-1]
@@ -211,6 +212,17 @@ def test_a_resumed_run_reads_as_one(tmp_path, method):
     board.log(*last)
     assert "ckptwatch_change/blocks.3.weight" in values_of(resumed[-1])
     assert values_of(resumed[-1]) == values_of(straight[-1])
+
+
+def test_a_watcher_that_is_started_again_goes_on_with_its_story(tmp_path):
+    run = Run(tmp_path)
+    for step in (10, 20, 30):
+        run.train()
+        watcher = ckptwatch.Watcher(tmp_path / "watched", run="same")
+        watcher.observe(run.weights, step)
+    events = read(next((tmp_path / "watched").rglob("*tfevents*")).parent)
+    assert "No faults in 3 saves" in shown(events, "ckptwatch/answers")[0]
+    assert list(curve(events, "ckptwatch_change/blocks.0.weight")) == [20, 30]
 
 
 def test_a_long_run_costs_no_more_per_save_and_replays_few_snapshots(tmp_path):

@@ -20,7 +20,21 @@ function axis(options) {
   return { gridcolor: line, linecolor: line, zeroline: false, ticks: "", exponentformat: "e", nticks: 5, ...options };
 }
 
-const logAxis = (options) => axis({ type: "log", minorloglabels: "complete", ...options });
+/** A log axis over whole decades, with three ticks at most. */
+function decadeAxis(points, label, options) {
+  const powers = [...points].filter((point) => point > 0 && point < Infinity).map(Math.log10).sort((a, b) => a - b);
+  const low = Math.floor(powers[0] ?? -2), span = Math.max(Math.ceil(powers.at(-1) ?? 0) - low, 1);
+  const stride = Math.ceil(span / 2), count = Math.ceil(span / stride);
+  const tickvals = Array.from({ length: count + 1 }, (_, i) => 10 ** (low + i * stride));
+  const range = [low - 0.08 * span, low + count * stride + 0.08 * span];
+  return axis({ type: "log", range, tickvals, ticktext: tickvals.map(label), fixedrange: true, ...options });
+}
+
+/** Relative changes. One of zero has no place on a log axis. */
+function changeCurve(x, changes, options) {
+  const text = Array.from(changes, share), hovertemplate = "change %{text} at %{x:,d}<extra></extra>";
+  return curve(x, Array.from(changes, (change) => change || null), { text, hovertemplate, ...options });
+}
 
 /** Whether the points are positive and far apart, so that a linear axis would flatten most of them. */
 function needsLog(points) {
@@ -66,7 +80,7 @@ function curve(x, y, options) {
 
 // The timeline and the heat map share their margins, so that their steps line up.
 const longestName = tensors.reduce((longest, tensor) => Math.max(longest, tensor.name.length), 0);
-const leftMargin = () => Math.max(140, Math.min(6.7 * longestName + 30, 330, $("timeline").clientWidth * 0.36));
+const leftMargin = () => Math.max(150, Math.min(6.7 * longestName + 30, 330, $("timeline").clientWidth * 0.36));
 const RIGHT_MARGIN = 12;
 
 function verdictMarks(level) {
@@ -85,23 +99,23 @@ function verdictMarks(level) {
 const curves = [...data.curves, ["weight norm", saves.map((save) => save.norm)]];
 
 function drawTimeline() {
-  const [name, points] = curves[$("curve").selectedIndex], left = leftMargin();
+  const [name, points] = curves[$("curve").selectedIndex], left = leftMargin(), domain = [0.38, 0.87];
   const hover = { showlegend: false, hovertemplate: "%{y:.4g} at %{x:,d}<extra></extra>" };
-  const beside = { xshift: -52, xanchor: "right", yanchor: "middle", font: { size: 13, color: colour("ink") } };
-  const changes = saves.map((save) => save.change || null);
+  const beside = { xshift: -58, xanchor: "right", yanchor: "middle", font: { size: 13, color: colour("ink") } };
+  const changes = saves.map((save) => save.change);
   return draw("timeline-chart", [
     curve(xs, points, hover),
-    curve(xs, changes, { yaxis: "y2", ...hover }),
+    changeCurve(xs, changes, { yaxis: "y2", showlegend: false }),
     ...Object.keys(SYMBOLS).map(verdictMarks),
   ], {
     height: 300, margin: { l: left, r: RIGHT_MARGIN, t: 24, b: 40 },
     xaxis: stepAxis({ anchor: "y2" }),
-    yaxis: ($("log-scale").checked ? logAxis : axis)({ domain: [0.36, 0.87], fixedrange: true }),
-    yaxis2: logAxis({ domain: [0, 0.28], fixedrange: true, nticks: 3 }),
+    yaxis: $("log-scale").checked ? decadeAxis(points, number, { domain }) : axis({ domain, fixedrange: true }),
+    yaxis2: decadeAxis(changes, share, { domain: [0, 0.3] }),
     yaxis3: { domain: [0.9, 1], visible: false, fixedrange: true },
     annotations: [
       caption("verdict", 0.95, beside),
-      caption(literal(ending(name, (left - 56) / 6.7)), 0.615, beside),
+      caption(literal(ending(name, (left - 60) / 6.7)), 0.615, beside),
       caption("change", 0.14, beside),
     ],
     shapes: turningPoints(), showlegend: true,

@@ -57,6 +57,13 @@ function number(value) {
   return size && (size < 1e-3 || size >= 1e4) ? value.toExponential(2) : String(Number(value.toPrecision(4)));
 }
 
+/** A relative change, worded as in the terminal. */
+function share(value) {
+  if (!Number.isFinite(value)) return "–";
+  const [size, unit] = value >= 9.995 ? [value, "×"] : [100 * value, "%"];
+  return number(Number(size.toPrecision(3))) + unit;
+}
+
 // Where steps repeat or go back, saves are drawn by their number.
 const byStep = saves.every((save, place) => !place || save.step > saves[place - 1].step);
 const xs = saves.map((save, place) => (byStep ? save.step : place + 1));

@@ -56,7 +56,7 @@ function drawHeat() {
   const decades = Array.from({ length: zmax - zmin + 1 }, (_, i) => zmin + i);
   const ramp = darkness.matches ? data.ramp.toReversed() : data.ramp;
   const text = cells.map((row) => row.map(([change, tensor], column) => (
-    `${literal(tensor.name)}<br>change ${number(change)} at step ${whole(saves[series.saves[column]].step)}`
+    `${literal(tensor.name)}<br>change ${share(change)} at step ${whole(saves[series.saves[column]].step)}`
   )));
   $("heat-reset").hidden = !opened;
   $("heat-note").textContent = [
@@ -70,14 +70,14 @@ function drawHeat() {
       ygap: 1, xgap: saves.length > 100 ? 0 : 1, colorscale: ramp.map((stop, i) => [i / (ramp.length - 1), stop]),
       colorbar: {
         orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", ypad: 10, xpad: 14, outlinewidth: 0,
-        lenmode: "pixels", len: Math.min(300, $("heat-chart").clientWidth - left), thickness: 8,
-        tickvals: decades, ticktext: decades.map((power) => (power < -3 ? `1e${power}` : number(10 ** power))),
+        lenmode: "pixels", len: Math.min(340, $("heat-chart").clientWidth - left), thickness: 8,
+        tickvals: decades, ticktext: decades.map((power) => share(10 ** power)),
       },
     },
     findingMarks("warning", tall * 0.9),
     findingMarks("error", tall * 0.7),
   ], {
-    height: plotHeight + 84, margin: { l: left, r: RIGHT_MARGIN, t: 44, b: 40, autoexpand: false },
+    height: plotHeight + 96, margin: { l: left, r: RIGHT_MARGIN, t: 52, b: 44 },
     xaxis: stepAxis(),
     yaxis: axis({
       range: [heatRows.length - 0.5, -0.5], fixedrange: true, showgrid: false, ticklabelstandoff: 6,

@@ -30,7 +30,7 @@ function findingCell(tensor) {
 }
 
 function tableRow(tensor) {
-  const numbers = [KEYS.rms, KEYS.change].map((key) => element("td", "num", number(key(tensor))));
+  const numbers = [number(KEYS.rms(tensor)), share(KEYS.change(tensor))].map((text) => element("td", "num", text));
   const row = element("tr", "", element("td", "", element("code", "", tensor.name)), findingCell(tensor), ...numbers);
   Object.assign(row, { tensor, tabIndex: 0, ariaCurrent: String(tensor === selected) });
   row.onclick = () => showTensor(tensor);
@@ -74,11 +74,11 @@ function showTensor(tensor, column = series.saves.indexOf(tensor.error ?? tensor
 function showSave() {
   if (!series.saves.length) return null;
   const column = Number($("detail-save").value), at = (field) => trend(selected, field)[column];
-  const count = at("non_finite"), zeros = at("zeros");
+  const count = at("non_finite");
   const facts = [
     ["Mean", number(at("mean"))], ["Std", number(at("std"))], ["Min", number(at("min"))], ["Max", number(at("max"))],
-    ["RMS", number(Math.hypot(at("mean"), at("std")))], ["Change", number(at("change"))],
-    ["Zeros", Number.isNaN(zeros) ? "–" : `${number(100 * zeros)}%`],
+    ["RMS", number(Math.hypot(at("mean"), at("std")))], ["Change", share(at("change"))],
+    ["Zeros", share(at("zeros"))],
     ["NaN or Inf", Number.isNaN(count) ? "–" : whole(count)],
   ];
   $("detail-step").textContent = whole(saves[series.saves[column]].step);
@@ -110,19 +110,19 @@ function drawHistogram(wanted) {
 
 function drawTrends(place) {
   const x = series.saves.map((index) => xs[index]);
-  const line = (field, name, options) => curve(x, trend(selected, field), {
-    name, hovertemplate: `${name} %{y:.4g} at %{x:,d}<extra></extra>`, ...options,
+  const line = (field, options) => curve(x, trend(selected, field), {
+    hovertemplate: `${field} %{y:.4g} at %{x:,d}<extra></extra>`, ...options,
   });
   const faint = { line: { color: colour("quiet"), width: 1 }, marker: { size: 3 } };
-  const changes = Array.from(trend(selected, "change"), (change) => change || null);
+  const changes = trend(selected, "change"), stds = trend(selected, "std"), domain = [0.375, 0.625];
   const now = { type: "line", layer: "below", yref: "paper", x0: xs[place], x1: xs[place], y0: 0, y1: 1 };
   return draw("trend-chart", [
-    line("max", "max", { yaxis: "y3", ...faint }), line("min", "min", { yaxis: "y3", ...faint }),
-    line("mean", "mean", { yaxis: "y3" }), line("std", "std", { yaxis: "y2" }), line("change", "change", { y: changes }),
+    line("max", { yaxis: "y3", ...faint }), line("min", { yaxis: "y3", ...faint }),
+    line("mean", { yaxis: "y3" }), line("std", { yaxis: "y2" }), changeCurve(x, changes),
   ], {
     height: 350, margin: { l: 56, r: 8, t: 28, b: 40 }, xaxis: stepAxis({ nticks: 6 }),
-    yaxis: logAxis({ domain: [0, 0.25], fixedrange: true, nticks: 3 }),
-    yaxis2: (needsLog(trend(selected, "std")) ? logAxis : axis)({ domain: [0.375, 0.625], fixedrange: true, nticks: 4 }),
+    yaxis: decadeAxis(changes, share, { domain: [0, 0.25] }),
+    yaxis2: needsLog(stds) ? decadeAxis(stds, number, { domain }) : axis({ domain, fixedrange: true, nticks: 4 }),
     yaxis3: axis({ domain: [0.75, 1], fixedrange: true, nticks: 4 }),
     annotations: [caption("Min, mean and max", 1), caption("Standard deviation", 0.625), caption("Change", 0.25)],
     shapes: [{ ...now, line: { color: colour("line"), width: 6 } }, ...turningPoints()],
