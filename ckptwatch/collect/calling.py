@@ -155,7 +155,7 @@ def _target(model: nn.Module, entry: str | None) -> Any:
             f"{type(model).__name__} has no forward method. Name a module or a method to call with --entry. "
             f"{suggestion('', parts)}"
         )
-    return _target(*parts.values(), None)
+    return _target(parts.popitem()[1], None)
 
 
 def _parameters(target: Any) -> dict[str, inspect.Parameter]:

@@ -58,7 +58,7 @@ class Subject:
         """`given`, which may be a folder; else the model's own; else the one beside the checkpoint."""
         found = given if given is not None else getattr(self.model, "tokenizer", None)
         if found is None or isinstance(found, str | os.PathLike):
-            beside = self._checkpoint and huggingface.folder_of(self._checkpoint)
+            beside = huggingface.folder_of(self._checkpoint) if self._checkpoint else None
             found = self._saved_tokenizer(paths.normal(found) if found else beside)
         if found.pad_token is None:  # The attention mask hides whichever token pads.
             found.pad_token = found.eos_token or found.convert_ids_to_tokens(0)

@@ -161,7 +161,7 @@ class ConstantOutput(Rule):
         "The representation has collapsed, so later layers cannot tell samples apart. Check for a loss that "
         "a constant satisfies, for a gate or a scale at zero, and for too high a learning rate."
     )
-    yields_to = ("non-finite-activation", "dead-units", "saturation", "float16-limit")
+    yields_to = ("non-finite-activation", "dead-units", "saturation", "float16-limit", "divergence")
     max_variation: float = option(
         0.01, "The variation between samples, over their size, that counts as none."
     )
@@ -241,7 +241,7 @@ class ActivationJump(Rule):
         "Something rescaled this layer or its input: a large update, a changed normalisation statistic, or "
         "state outside the weights. Compare with the last clean save."
     )
-    yields_to = ("non-finite-activation",)
+    yields_to = ("non-finite-activation", *_RUINED)
     factor: float = option(8.0, "The change in RMS, beyond the range of the last few saves.")
 
     def check(self, view: View) -> Iterator[Evidence]:
@@ -249,7 +249,7 @@ class ActivationJump(Rule):
         old = {item.rule for item in view.past.previous.findings} if view.past.previous else set()
         if {"dead-units", "saturation", "constant-output", "float16-limit"} & view.found.keys() - old:
             return
-        level = _unless(view, *_RUINED, *_RESCALED, "weight-jump", "weights-zeroed", "rollback")
+        level = _unless(view, *_RESCALED, "weight-jump", "weights-zeroed", "rollback")
         # Training that leaves a plateau makes outputs grow to an ordinary scale, and tell samples apart.
         waking = {s.name for s in series_of(view, self, _variation) if s.past and s.now > 1.5 * s.past[-1]}
         for series in series_of(view, self, _scale):
