@@ -94,7 +94,7 @@ def heat_map(heat: HeatMap) -> bytes:
         middle = left + wide * at + wide // 2
         _write(canvas, f"{heat.columns[at].last_step:,}", middle, _TOP + grid.shape[0] + 1, 0.5)
     _write(canvas, share(10.0**low), _LEGEND + 64, 2, 1)
-    _write(canvas, share(10.0**high), _LEGEND + 196, 2, 0)
+    _write(canvas, share(10.0**high).replace("×", "x"), _LEGEND + 196, 2, 0)
     image = Image.fromarray(canvas)
     image.putpalette(_palette())
     return _png(image)

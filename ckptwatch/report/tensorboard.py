@@ -166,12 +166,12 @@ class Board:
             change = relative(snapshot.changes.get(name), baseline.get(plain))
             batch.scalar(f"ckptwatch_change/{tag}", change)
             if stats.mean is not None:
-                batch.scalar(f"ckptwatch_weights/{tag}/rms", stats.rms)
-                batch.scalar(f"ckptwatch_weights/{tag}/abs_max", stats.abs_max)
+                batch.scalar(f"ckptwatch_rms/{tag}", stats.rms)
+                batch.scalar(f"ckptwatch_max_abs/{tag}", stats.abs_max)
             if stats.non_finite or tag in self._broken:
                 self._broken.add(tag)
-                batch.scalar(f"ckptwatch_weights/{tag}/non_finite", stats.non_finite)
-            batch.histogram(f"ckptwatch_weights/{tag}/values", stats)
+                batch.scalar(f"ckptwatch_non_finite/{tag}", stats.non_finite)
+            batch.histogram(f"ckptwatch_values/{tag}", stats)
             if spectrum := snapshot.spectra.get(name):
                 batch.scalar(f"ckptwatch_spectra/{tag}/norm", spectrum.norm)
                 batch.scalar(f"ckptwatch_spectra/{tag}/stable_rank", spectrum.stable_rank)
@@ -183,7 +183,7 @@ class Board:
             if tag := self._activations.tags.get(plain_name(name)):
                 prefix = f"ckptwatch_outputs/{tag}"
                 batch.scalar(f"{prefix}/rms", layer.scale)
-                batch.scalar(f"{prefix}/abs_max", layer.peak)
+                batch.scalar(f"{prefix}/max_abs", layer.peak)
                 batch.scalar(f"{prefix}/dead", relative(layer.dead, layer.units))
                 batch.scalar(f"{prefix}/saturated", layer.saturated)
                 batch.scalar(f"{prefix}/non_finite", layer.stats.non_finite or None)

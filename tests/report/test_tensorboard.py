@@ -91,12 +91,13 @@ def test_the_curves_and_histograms_match_the_weights(tmp_path):
     events = logged(tmp_path / "board", [first, second])
     change = float((now - before).norm() / before.norm())
     assert curve(events, "ckptwatch_change/blocks.5.weight") == {19: pytest.approx(change, rel=1e-4)}
-    prefix = "ckptwatch_weights/blocks.5.weight"
-    assert curve(events, f"{prefix}/rms")[19] == pytest.approx(float(now.square().mean().sqrt()))
-    assert curve(events, f"{prefix}/abs_max")[19] == pytest.approx(float(now.abs().max()))
+    assert curve(events, "ckptwatch_rms/blocks.5.weight")[19] == pytest.approx(
+        float(now.square().mean().sqrt())
+    )
+    assert curve(events, "ckptwatch_max_abs/blocks.5.weight")[19] == pytest.approx(float(now.abs().max()))
     largest = float(torch.linalg.matrix_norm(now, 2))
     assert curve(events, "ckptwatch_spectra/blocks.5.weight/norm")[19] == pytest.approx(largest, rel=0.05)
-    found = events.Histograms(f"{prefix}/values")[-1].histogram_value
+    found = events.Histograms("ckptwatch_values/blocks.5.weight")[-1].histogram_value
     counts, edges = np.histogram(now.numpy(), 32)
     assert found.bucket_limit == pytest.approx(edges[1:].tolist())
     assert sum(found.bucket) == found.num == 576
@@ -127,7 +128,7 @@ def test_odd_tensors_give_finite_histograms_or_none(tmp_path):
         "float8": 2,
     }
     assert all(np.isfinite(np.float32(h.bucket_limit)).all() for h in found.values())
-    assert curve(events, "ckptwatch_weights/nan/non_finite") == {9: 4, 19: 4}
+    assert curve(events, "ckptwatch_non_finite/nan") == {9: 4, 19: 4}
 
 
 def test_an_unchecked_save_has_a_verdict_and_a_reason(tmp_path):
@@ -170,7 +171,7 @@ def test_tags_are_bounded_whatever_the_findings_name(tmp_path):
         board.log(replace(report, id=str(step), step=step, findings=findings, verdict="error"), snapshot)
     tags = {tag for event in events for tag in values_of(event)}
     assert len(tags) <= 10 + 3 * (16 + 32)
-    assert {f"ckptwatch_weights/experts.{i}.weight/rms" for i in (0, 7, 49_999)} <= tags
+    assert {f"ckptwatch_rms/experts.{i}.weight" for i in (0, 7, 49_999)} <= tags
     assert max(event.ByteSize() for event in events) < 100_000
 
 
@@ -181,7 +182,7 @@ def test_trained_tensors_come_first_and_activations_are_logged(tmp_path):
     layer = Activation(snapshot.tensors["blocks.0.weight"], scale=2.0, units=8, dead=2)
     Board(events.append, 2).log(report, replace(snapshot, capture=Capture({"blocks.0.act": layer})))
     found = values_of(events[0])
-    assert {tag.split("/")[1] for tag in found if "_weights/" in tag} == {
+    assert {tag.split("/")[1] for tag in found if "_values/" in tag} == {
         "blocks.4.weight",
         "blocks.7.weight",
     }
@@ -191,7 +192,7 @@ def test_trained_tensors_come_first_and_activations_are_logged(tmp_path):
 def test_names_that_tensorboard_would_sort_as_decimals_get_a_slash(tmp_path):
     names = ["layer3.2.weight", "layer3.10.weight", "layer3/10.weight", "h.2.encoder", "h.2.mlp"]
     events = logged(tmp_path / "board", [Run(tmp_path, names).save(10)])
-    found = {tag.removeprefix("ckptwatch_weights/")[: -len("/values")] for tag in events.Tags()["histograms"]}
+    found = {tag.removeprefix("ckptwatch_values/") for tag in events.Tags()["histograms"]}
     assert found == {"layer3/2.weight", "layer3/10.weight", "layer3/10.weight'", "h.2/encoder", "h.2.mlp"}
 
 

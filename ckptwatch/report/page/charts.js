@@ -85,13 +85,13 @@ const RIGHT_MARGIN = 12;
 
 function verdictMarks(level) {
   const places = [...saves.keys()].filter((place) => saves[place].verdict === level);
-  const size = Math.max(7, Math.min(13, 700 / saves.length)) * (level === "ok" ? 0.65 : 1);
+  const size = level === "ok" ? Math.max(4, Math.min(8, 500 / saves.length)) : 13;
   const text = places.map((place) => {
     const { step, rules } = saves[place];
     return [`<b>Step ${whole(step)}: ${level}</b>`, ...rules.map(literal)].join("<br>");
   });
   const mark = marker(level, size);
-  if (saves.length > 100 && level !== "unchecked") mark.line.width = 0;
+  if (places.length > 20 && level !== "unchecked") mark.line.width = 0;  // Overlapping outlines would hide them.
   const x = places.map((place) => xs[place]), y = places.map(() => 0);
   return { name: level, x, y, text, yaxis: "y3", mode: "markers", marker: mark, hoverinfo: "text", cliponaxis: false };
 }

@@ -49,12 +49,12 @@ function histogram(tensor, place) {
   return bins.some(Boolean) ? bins.map((height) => (height / 255) ** 2) : null;
 }
 
-const whole = (value) => value.toLocaleString("en-US");
+const whole = new Intl.NumberFormat("en-US").format;
 
 function number(value) {
   if (value === null || Number.isNaN(value)) return "–";
   const size = Math.abs(value);
-  return size && (size < 1e-3 || size >= 1e4) ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+  return size && (size < 1e-3 || size >= 1e4) ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));
 }
 
 /** A relative change, worded as in the terminal. */

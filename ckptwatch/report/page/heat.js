@@ -77,8 +77,8 @@ function drawHeat() {
     findingMarks("warning", tall * 0.9),
     findingMarks("error", tall * 0.7),
   ], {
-    height: plotHeight + 96, margin: { l: left, r: RIGHT_MARGIN, t: 52, b: 44 },
-    xaxis: stepAxis(),
+    height: plotHeight + 80, margin: { l: left, r: RIGHT_MARGIN, t: 52, b: 28, autoexpand: false },
+    xaxis: stepAxis({ title: {} }),
     yaxis: axis({
       range: [heatRows.length - 0.5, -0.5], fixedrange: true, showgrid: false, ticklabelstandoff: 6,
       tickvals: [...heatRows.keys()], ticktext: heatRows.map((band) => bandLabel(band, (left - 10) / 6.7)),

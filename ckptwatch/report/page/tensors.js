@@ -96,7 +96,8 @@ function drawHistogram(wanted) {
   const width = high / series.bins - low / series.bins, shown = !bins ? [] : width ? bins : [1];
   const total = shown.reduce((a, b) => a + b, 0);
   const where = place === undefined ? "" : ` at step ${whole(saves[place].step)}${place === wanted ? "" : ", the nearest with one"}`;
-  const title = !bins ? `No histogram${where}` : width ? `Histogram${where}` : `Every finite value is ${number(low)}${where}`;
+  const about = trend(selected, "std")[column] ? "about " : "";
+  const title = !bins ? `No histogram${where}` : width ? `Histogram${where}` : `Every finite value is ${about}${number(low)}${where}`;
   return draw("histogram-chart", [{
     type: "bar", x: shown.map((_, bin) => low + (bin + 0.5) * width), y: shown.map((bin) => bin / total),
     width: width || 0.02, marker: { color: colour("accent"), line: { color: colour("accent"), width: 0.5 } },
