@@ -1,0 +1,50 @@
+# Every target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+
+# The lower bounds in pyproject.toml.
+OLDEST = pytorch-lightning==2.6.0 lightning==2.6.0 omegaconf==2.3.0
+OLDEST_TORCH = torch==2.6.0
+
+.PHONY: demo test lint oldest minimal benchmarks clean
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py demo
+	-$(BIN)/ckptwatch check demo
+	@echo "The commands above are in $(BIN). Run 'source $(BIN)/activate' to use them."
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The tests, on the oldest torch, Lightning and OmegaConf that the package allows.
+oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST_TORCH)" PINS="$(OLDEST)"
+
+# The main job, from a wheel, outside the checkout, with only the required dependencies.
+minimal:
+	rm -rf .venv-minimal build
+	$(PYTHON) -m venv .venv-minimal
+	.venv-minimal/bin/pip install -q $(TORCH)
+	.venv-minimal/bin/pip wheel -q --no-deps -w .venv-minimal/wheel .
+	.venv-minimal/bin/pip install -q .venv-minimal/wheel/*.whl
+	.venv-minimal/bin/python -I tests/installed.py
+
+benchmarks: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.detection
+	$(BIN)/python -m benchmarks.performance
+
+clean:
+	rm -rf demo build .venv-oldest .venv-minimal *.egg-info
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e '.[$*]' $(TORCH) $(PINS)
+	touch $@

@@ -1,0 +1,109 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from omegaconf import OmegaConf
+
+from ckptwatch import PolicyError
+from ckptwatch.policy import load_policy
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+TEXT = "# Größe\non_error: stop\nrules:\n  weight-jump:\n    factor: 5\n"
+
+
+@pytest.mark.parametrize("source", ["default", "strict", "finetune", *CONFIGS], ids=lambda s: Path(s).stem)
+def test_what_the_policy_command_prints_loads_as_the_same_policy(cli, tmp_path, source):
+    (tmp_path / "printed.yaml").write_text(cli("policy", "--policy", source).out)
+    assert load_policy(tmp_path / "printed.yaml").to_dict() == load_policy(source).to_dict()
+
+
+def test_the_default_needs_no_file():
+    assert CONFIGS and load_policy().to_dict() == load_policy("default").to_dict()
+
+
+@pytest.mark.parametrize("wrap", [dict, OmegaConf.create, lambda given: OmegaConf.create({"a": given}).a])
+def test_mappings(wrap):
+    policy = load_policy(wrap(yaml.safe_load(TEXT)))
+    assert (policy.on_error, policy.on_warning, policy.rules["weight-jump"].factor) == ("stop", "warn", 5.0)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("  ", "\t").encode(),
+        TEXT.replace("  ", "\xa0\xa0").encode(),
+        TEXT.replace("stop", "STOP").replace("5", "'5e0'").encode(),
+        f"---\n{TEXT}...\n\x1a".encode(),
+        json.dumps(yaml.safe_load(TEXT)).encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "policy.txt").write_bytes(data)
+    assert load_policy(tmp_path / "policy.txt").to_dict() == load_policy(yaml.safe_load(TEXT)).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("on_eror: stop", "'on_eror'.*'on_error'"),
+        ("on_error: stpo", "on_error.*'stop'"),
+        ("rules: {wieght-jump: {}}", "rules.wieght-jump.*'weight-jump'"),
+        ("rules: {weight-jump: {factr: 1}}", "rules.weight-jump.factr.*'factor'"),
+        ("rules: {weight-jump: {factor: .nan}}", "factor must be a positive number"),
+        ("rules: {weight-jump: {factor: -1}}", "factor must be a positive number"),
+        ("rules: {weight-jump: {factor: big}}", "factor must be a number"),
+        ("rules: {weight-jump: {factor: '???'}}", r"factor is still '\?\?\?'"),
+        ("weight-jump: ignore", "under 'rules:'"),
+        ("overrides: [{layers: [a], rules: {non-finite: {severty: note}}}]", r"overrides\.0\.rules.*'severity'"),
+        ("overrides: [{layers: ['re:('], rules: {non-finite: note}}]", r"overrides\.0\.layers"),
+        ("overrides:\n- layers: [*.weight]", "line 2.*in quotes"),
+        ("on_error: stop\non_error: warn", "given twice"),
+        ("- a", "is a mapping"),
+        ("a: " + "[" * 5000, "nesting"),
+        ("a: &a [1, 1]\n" + "".join(f"k{i}: &a [*a, *a, *a]\n" for i in range(30)), "limit|YAML"),
+        ("a: x\n" + "".join(f"k{i}: '{'${a}' * 9}'\n" for i in range(9)), "one other key"),
+        ("#" * 2_000_000, "limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_policy_names_the_cause(cli, tmp_path, text, words):
+    (tmp_path / "policy.yaml").write_text(text)
+    with pytest.raises(PolicyError, match=words):
+        load_policy(tmp_path / "policy.yaml")
+    assert cli("policy", "--policy", tmp_path / "policy.yaml").status == 2
+
+
+def test_a_mistyped_preset():
+    with pytest.raises(PolicyError, match="'strict'"):
+        load_policy("strikt")
+
+
+def test_bare_off_and_the_short_form():
+    policy = load_policy(yaml.safe_load("on_warning: off\nrules: {weight-jump: off, rollback: error}"))
+    severities = [policy.rules[name].severity for name in ("weight-jump", "rollback")]
+    assert (policy.on_warning, severities) == ("ignore", ["ignore", "error"])
+
+
+def test_set_changes_one_key(cli):
+    printed = cli("policy", "--policy", "strict", "--set", "rules.weight-jump.factor=7", "--json").json
+    assert (printed["on_error"], printed["rules"]["weight-jump"]["factor"]) == ("stop", 7)
+    assert "key=value" in cli("policy", "--set", "on_error").err
+
+
+def test_the_environment_s_values_are_never_shown(cli, monkeypatch):
+    setting = "on_error=${oc.env:ACTION}"
+    monkeypatch.setenv("ACTION", "raise")
+    assert load_policy(None, [setting]).on_error == "raise"
+    assert "oc.env:ACTION" in cli("policy", "--set", setting).out
+    monkeypatch.setenv("ACTION", "hunter2")
+    refused = cli("policy", "--set", setting)
+    assert refused.status == 2 and "hunter2" not in refused.err
+
+
+def test_the_rules_command(cli):
+    assert "weight-jump" in cli("rules").out and "min_change" in cli("rules", "weight-jump").out
+    assert "'weight-jump'" in cli("rules", "weight-jmp").err
