@@ -40,6 +40,8 @@ class HeatMap:
     def __init__(self, snapshot: Snapshot) -> None:
         groups = bands(dict.fromkeys(map(plain_name, snapshot.weights)), ROWS)
         shared = shared_modules(list(groups))
+        if any(label[len(shared) :][:1].isdigit() for label in groups):  # A bare number says too little.
+            shared = shared[: shared.rfind(".", 0, -1) + 1]
         self.labels = [label[len(shared) :] for label in groups]
         self.columns: list[Column] = []
         self._rows = {name: row for row, names in enumerate(groups.values()) for name in names}
