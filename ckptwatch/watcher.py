@@ -22,7 +22,7 @@ from ckptwatch.history.files import Copy, signature
 from ckptwatch.judging import Judge
 from ckptwatch.policy import PolicySource, load_policy
 from ckptwatch.report.tensorboard import Board, FolderWriter
-from ckptwatch.scan import kernel
+from ckptwatch.scan import native
 from ckptwatch.snapshot import Snapshot
 from ckptwatch.tracking import Tracker
 
@@ -59,7 +59,7 @@ class Watcher:
         self._hooks: list[Any] = []
         self._optimizers: list[Any] = []
         with self._failures.guard("compile its kernels"):
-            kernel.compiled()
+            native.load()
 
     @property
     def reports(self) -> list[Report]:

@@ -54,6 +54,8 @@ class Tensor:
     storages: Sequence[Storage] = ()
     chunk = CHUNK
     """How many values are best read at once. A multiple of CHUNK."""
+    is_resident = False
+    """Whether `read` copies nothing, so that what it returns stays valid."""
 
     def __init__(self, shape: Shape, dtype: DType, unreadable: str | None = None) -> None:
         self.shape, self.numel = shape, math.prod(shape)
@@ -98,6 +100,7 @@ class ArrayTensor(Tensor):
             array = array.view(self.dtype.raw)
         self._array = array
         self._flat = array.reshape(-1) if array.flags.c_contiguous and array.dtype.isnative else None
+        self.is_resident = self._flat is not None
 
     def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
         return (

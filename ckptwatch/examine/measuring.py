@@ -76,7 +76,7 @@ def _whole(item: Item, results: list[Result]) -> TensorStats:
         return results[0] if results and isinstance(results[0], TensorStats) else TensorStats(*item.header)
     tally = Tally.merged(tallies)
     is_complete = tally.count == item.header[3] * (2 if item.tensor.dtype.kind == "complex" else 1)
-    return tally.finish([item.header])[0] if is_complete else TensorStats(*item.header)
+    return tally.finish(item.header) if is_complete else TensorStats(*item.header)
 
 
 def _ties(checkpoint: Checkpoint) -> dict[str, str]:

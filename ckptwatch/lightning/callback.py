@@ -26,7 +26,7 @@ from ckptwatch.lightning.resuming import Resume
 from ckptwatch.lightning.session import Options, Session
 from ckptwatch.names import as_patterns
 from ckptwatch.policy import load_policy
-from ckptwatch.scan import kernel
+from ckptwatch.scan import native
 from ckptwatch.user_code import import_object
 
 if TYPE_CHECKING:
@@ -134,9 +134,8 @@ class CkptWatch(_Callback):
             self._planned = History(*trainer.strategy.broadcast((root, new_run_id())))
         install(trainer.strategy, "save_checkpoint", functools.partial(self._on_save, trainer))
         install(trainer.strategy, "remove_checkpoint", functools.partial(self._on_remove, trainer))
-        if stage == "fit":
-            with self._failures.guard("compile its kernels"):
-                kernel.compiled()  # Here, since a dataloader worker forked during a compile would hang.
+        with self._failures.guard("compile its kernels"):
+            native.load()  # Here, since a dataloader worker forked during a compile would hang.
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._options.weights and not ranks.hides_parameters(trainer.strategy):

@@ -1,1 +1,1 @@
-"""Chunks in, mergeable statistics out. Importing `engine` or `tally` loads Numba; `pool` does not."""
+"""Chunks in, mergeable statistics out. Only `kernel` imports Numba, and only `native` imports `kernel`."""

@@ -7,24 +7,30 @@ threads, and for a tensor in memory and in a file.
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ckptwatch.checkpoint.tensor import CHUNK, ArrayTensor, Scratch, Tensor, row_major_strides
+from ckptwatch.checkpoint.tensor import CHUNK, Scratch, Tensor, row_major_strides
 from ckptwatch.dtypes import DType
 from ckptwatch.progress import Meter
-from ckptwatch.scan import kernel, pool
-from ckptwatch.scan.tally import Header, Tally, pattern_table
+from ckptwatch.scan import native, pool
+from ckptwatch.scan.tally import Header, Scanner, Tally, address_of
 from ckptwatch.stats import TensorStats
 
-_SMALL = 1 << 16
+_PART = 4 * CHUNK
+"""The values of one task. A larger tensor is cut at multiples of this."""
 _BATCH = 256
-_FOLD = 16 * CHUNK
-"""Partial results are merged at multiples of this, which bounds their memory."""
+"""The tensors of one task."""
+_TINY = 4096
+"""Up to here, copying values costs less than a call of their own, which has to win back the GIL."""
+_FOLD = 16
+"""So many parts are merged at once, which bounds their memory."""
 
 
 @dataclass(slots=True)
@@ -40,7 +46,7 @@ class Item:
         tensor = self.tensor
         if tensor.shard is None:
             return self.name, tensor.shape, tensor.stored_dtype.name, tensor.numel
-        return self.name, tensor.shard.whole, tensor.stored_dtype.name, int(np.prod(tensor.shard.whole))
+        return self.name, tensor.shard.whole, tensor.stored_dtype.name, math.prod(tensor.shard.whole)
 
 
 Result = TensorStats | Tally
@@ -49,7 +55,7 @@ Result = TensorStats | Tally
 
 def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None = None) -> list[Result]:
     """One result per item. Tied tensors are read once; unreadable ones get a record without statistics."""
-    kernel.compiled()
+    native.load()
     meter = meter or Meter()
     first: dict[Hashable, int] = {}
     sources = [
@@ -82,81 +88,94 @@ _Done = tuple[Callable[[], dict[int, Result]], int]
 
 class _Buffers(threading.local):
     def __init__(self) -> None:
-        self.scratch, self.batch, self.dense = Scratch(), Scratch(), pattern_table()
+        self.work, self.scratch = Scanner.memory(), Scratch()
 
 
 class _Run:
     def __init__(self, items: dict[int, Item]) -> None:
         self._items, self._buffers = items, _Buffers()
-        self._pieces: list[Tally] = []
+        self._parts: list[Tally] = []
 
     def tasks(self) -> Iterator[Callable[[], _Done]]:
         batches: dict[tuple[DType, bool], list[int]] = defaultdict(list)
         sizes: dict[tuple[DType, bool], int] = defaultdict(int)
         for index, item in self._items.items():
             tensor = item.tensor
-            if 0 < tensor.numel <= _SMALL and tensor.shard is None:
-                kind = (tensor.dtype, item.detailed)
-                batches[kind].append(index)
-                sizes[kind] += tensor.numel
-                if len(batches[kind]) == _BATCH or sizes[kind] > CHUNK - _SMALL:
-                    del sizes[kind]
-                    yield functools.partial(self._scan_batch, batches.pop(kind))
+            if tensor.numel > _PART or tensor.shard is not None:
+                for start in range(0, max(tensor.numel, 1), _PART):
+                    yield functools.partial(self._scan_part, index, start, min(start + _PART, tensor.numel))
                 continue
-            # Long calls matter beside a write, which holds the GIL for long stretches.
-            step = _FOLD if isinstance(tensor, ArrayTensor) and tensor._flat is not None else tensor.chunk
-            for start in range(0, max(tensor.numel, 1), step):
-                yield functools.partial(self._scan_range, index, start, min(step, tensor.numel - start))
+            kind = (tensor.dtype, item.detailed)
+            batches[kind].append(index)
+            sizes[kind] += tensor.numel
+            if len(batches[kind]) == _BATCH or sizes[kind] >= _PART:
+                del sizes[kind]
+                yield functools.partial(self._scan_batch, batches.pop(kind))
         for batch in batches.values():
             yield functools.partial(self._scan_batch, batch)
 
     def _scan_batch(self, indices: list[int]) -> _Done:
-        items, buffers = [self._items[index] for index in indices], self._buffers
-        dtype, runs = items[0].tensor.dtype, np.zeros((len(items), 3), np.int64)
-        runs[:, 1] = np.cumsum([item.tensor.numel for item in items])
-        runs[1:, 0] = runs[:-1, 1]
-        raw = buffers.batch.take(int(runs[-1, 1]), dtype.raw)
-        for item, (start, stop, _) in zip(items, runs.tolist(), strict=True):
-            raw[start:stop] = item.tensor.read(0, stop - start, buffers.scratch)
-        tally = Tally.of(
-            raw, dtype, runs, np.arange(len(items) + 1, dtype=np.int64), items[0].detailed, buffers.dense
-        )
-        results: dict[int, Result] = dict(
-            zip(indices, tally.finish([item.header for item in items]), strict=True)
-        )
-        return lambda: results, len(raw)
+        items = [self._items[index] for index in indices]
+        scanner = Scanner(self._buffers.work, items[0].tensor.dtype, items[0].detailed, len(items), True)
+        runs, held = [], []
+        for row, item in enumerate(items):
+            tensor = item.tensor
+            is_lasting = tensor.is_resident or tensor.numel <= _TINY
+            for start, raw in self._chunks(tensor, 0, tensor.numel):
+                held.append(raw.copy() if is_lasting and not tensor.is_resident else raw)
+                runs.append((address_of(held[-1]), len(raw), start, row, tensor.numel))
+                if not is_lasting:
+                    scanner.add(runs)
+                    runs, held = [], []
+        scanner.add(runs)
+        records = scanner.records([item.header for item in items])
+        results: dict[int, Result] = dict(zip(indices, records, strict=True))
+        return lambda: results, sum(record.numel for record in records)
 
-    def _scan_range(self, index: int, start: int, count: int) -> _Done:
-        item, buffers = self._items[index], self._buffers
-        tensor = item.tensor
-        raw = tensor.read(start, count, buffers.scratch) if count else np.empty(0, tensor.dtype.raw)
-        tally = Tally.of(raw, tensor.dtype, *_layout(tensor, start, count), item.detailed, buffers.dense)
-        return functools.partial(self._collect, index, start + count, tally), count
+    def _scan_part(self, index: int, start: int, stop: int) -> _Done:
+        item = self._items[index]
+        scanner = Scanner(self._buffers.work, item.tensor.dtype, item.detailed, 1, False)
+        for first, raw in self._chunks(item.tensor, start, stop):
+            for runs in _runs(item.tensor, first, raw, stop - start):
+                scanner.add(runs)
+        return functools.partial(self._collect, index, stop, scanner.tally()), stop - start
+
+    def _chunks(self, tensor: Tensor, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        if start == stop:
+            yield start, np.empty(0, tensor.dtype.raw)
+        step = _PART if tensor.is_resident else tensor.chunk
+        for first in range(start, stop, step):
+            yield (
+                first,
+                np.ascontiguousarray(tensor.read(first, min(step, stop - first), self._buffers.scratch)),
+            )
 
     def _collect(self, index: int, stop: int, tally: Tally) -> dict[int, Result]:
         item = self._items[index]
-        self._pieces.append(tally)
-        if stop % _FOLD == 0 or stop == item.tensor.numel:
-            self._pieces = [Tally.merged(self._pieces)]
+        self._parts.append(tally)
+        if len(self._parts) == _FOLD or stop == item.tensor.numel:
+            self._parts = [Tally.merged(self._parts)]
         if stop < item.tensor.numel:
             return {}
-        whole = self._pieces.pop()
-        return {index: whole if item.tensor.shard else whole.finish([item.header])[0]}
+        whole = self._parts.pop()
+        return {index: whole if item.tensor.shard else whole.finish(item.header)}
 
 
-def _layout(tensor: Tensor, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The runs and parts of a flat range, with each run's position in the whole tensor."""
-    part_starts = np.arange(start, start + max(count, 1), CHUNK, dtype=np.int64)
-    starts = positions = part_starts
-    if tensor.shard is not None and count:
-        whole, length = tensor.shard.whole, 1
-        for size, whole_size in zip(tensor.shape[::-1], whole[::-1], strict=True):
-            length *= size
-            if size != whole_size:
-                break
-        starts = np.union1d(part_starts, np.arange(-(-start // length) * length, start + count, length))
-        corners = np.unravel_index(starts, tensor.shape) if whole else ()
+def _runs(tensor: Tensor, start: int, raw: np.ndarray, row_size: int) -> Iterator[Any]:
+    """Tables of runs for `raw`, the values from `start` on. A column shard has a run for each of its rows."""
+    if tensor.shard is None or not tensor.shape or not len(raw):
+        yield [(address_of(raw), len(raw), start, 0, row_size)]
+        return
+    whole, length, stop = tensor.shard.whole, 1, start + len(raw)
+    for size, whole_size in zip(tensor.shape[::-1], whole[::-1], strict=True):
+        length *= size
+        if size != whole_size:
+            break
+    firsts = range(start // length * length, stop, length)
+    for batch in (firsts[at : at + _TINY] for at in range(0, len(firsts), _TINY)):
+        bounds = np.clip(np.arange(batch.start, batch[-1] + length + 1, length), start, stop)
+        corners = np.unravel_index(bounds[:-1], tensor.shape)
         steps = zip(corners, tensor.shard.offsets, row_major_strides(whole), strict=True)
-        positions = sum(((corner + at) * stride for corner, at, stride in steps), np.zeros_like(starts))
-    runs = np.stack([starts - start, np.append(starts[1:] - start, count), positions], axis=1)
-    return runs, np.append(np.searchsorted(starts, part_starts), len(starts)).astype(np.int64)
+        positions = sum((corner + at) * stride for corner, at, stride in steps)
+        addresses = address_of(raw) + (bounds[:-1] - start) * raw.itemsize
+        yield np.stack(np.broadcast_arrays(addresses, np.diff(bounds), positions, 0, row_size), axis=1)

@@ -1,7 +1,8 @@
-"""Partial statistics that merge, and the step from them to finished records."""
+"""Drive the kernel, merge the parts of a tensor, and turn rows into finished records."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,197 +11,201 @@ from typing import Any
 import numpy as np
 
 from ckptwatch.dtypes import DTYPES, DType
-from ckptwatch.scan import kernel as k
-from ckptwatch.stats import BINS, QUANTILES, SKETCH_SIZE, TensorStats
+from ckptwatch.scan import layout, native
+from ckptwatch.scan.layout import BLOCK, DETAIL, ROW, WORK
+from ckptwatch.stats import TensorStats
 
 Header = tuple[str, tuple[int, ...], str, int]
 """The name, shape, dtype and numel of a tensor."""
 
-_DECODERS = {
-    "float32": k.FLOAT32,
-    "bfloat16": k.BFLOAT16,
-    "float16": k.FLOAT16,
-    "float64": k.FLOAT64,
-    "int32": k.INT32,
-    "uint32": k.UINT32,
-    "int64": k.INT64,
-    "uint64": k.UINT64,
-}
-_NO_TABLE = np.empty(0, np.float32)
+_COUNTS = ("added", "finite", "nan", "inf", "zeros", "digest")
 
 
-def pattern_table() -> np.ndarray:
-    """Working memory for `Tally.of`, for one thread."""
-    return np.zeros(k.PATTERNS, np.uint32)
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _real(dtype: DType) -> DType:
+    """A complex value counts as its two real parts."""
+    return DTYPES[f"float{dtype.bits // 2}"] if dtype.kind == "complex" else dtype
+
+
+@functools.cache
+def _format(dtype: DType, detailed: bool) -> tuple[int, Any]:
+    """The address of a `layout.FORMAT`, and what keeps it valid."""
+    decoder = getattr(layout, dtype.name.upper(), layout.TABLE8 if dtype.bits == 8 else layout.TABLE16)
+    table = dtype.table if dtype.bits <= 16 and decoder != layout.BFLOAT16 else np.empty(0)
+    grain = 1.0 if dtype.kind != "float" else math.inf if dtype.bits <= 16 else 0.0
+    record = np.array([(decoder, dtype.itemsize, address_of(table), grain, detailed)], layout.FORMAT)
+    return address_of(record), (record, table)
+
+
+class Scanner:
+    """Scans rows of one type, on one thread. A row is a whole tensor, or else the only row is a part of one."""
+
+    def __init__(self, work: np.ndarray, dtype: DType, detailed: bool, rows: int, are_whole: bool) -> None:
+        self._work, self._dtype, self._detailed = work, _real(dtype), detailed
+        self._is_complex = dtype.kind == "complex"
+        self._rows = np.zeros(rows, ROW)
+        self._details = np.empty(rows, DETAIL) if detailed and are_whole else None
+        self._format = _format(self._dtype, detailed)
+        if work["is_open"][0]:  # A read failed in the middle of a row.
+            work["is_open"], work["dense"] = 0, 0
+
+    @staticmethod
+    def memory() -> np.ndarray:
+        """The `work` of a thread's scanners, aligned to a cache line."""
+        space = np.zeros(WORK.itemsize + 64, np.uint8)
+        work = space[-address_of(space) % 64 :][: WORK.itemsize].view(WORK)
+        work["keys"], work["signs"] = layout.KEYS, layout.SIGNS
+        return work
+
+    def add(self, runs: Any) -> None:
+        """Each run is the fields of a `layout.RUN`. Those of one row follow each other."""
+        table = np.array(runs, np.int64, order="C").reshape(-1, len(layout.RUN))
+        if self._is_complex:
+            table *= (1, 2, 2, 1, 2)
+        details = 0 if self._details is None else address_of(self._details)
+        native.load().add(
+            address_of(self._work),
+            self._format[0],
+            address_of(table),
+            len(table),
+            address_of(self._rows),
+            details,
+        )
+
+    def records(self, headers: Sequence[Header]) -> list[TensorStats]:
+        return _records(self._dtype, self._rows, self._details, headers)
+
+    def tally(self) -> Tally:
+        work = self._work[0]
+        if not self._detailed:
+            return Tally(self._dtype.name, self._rows, None, np.empty((2, 0)))
+        patterns = np.array([work[name][: work["occupied"]] for name in ("edges", "tallies")])
+        return Tally(self._dtype.name, self._rows, work["sums"][:BLOCK].copy(), patterns)
 
 
 @dataclass
 class Tally:
-    """One row per part of a tensor, or per small tensor. The kernel names the columns."""
+    """The statistics of a part of a tensor."""
 
     dtype: str
-    reals: np.ndarray
-    counts: np.ndarray
-    sketches: np.ndarray
-    edges: np.ndarray
-    tallies: np.ndarray
-    bounds: np.ndarray
-    """Row r has the patterns `bounds[r]:bounds[r + 1]` of `edges` and `tallies`."""
-    integer_extremes: np.ndarray | None = None
-    """For 64-bit integers, which float64 would round."""
-
-    @classmethod
-    def of(
-        cls,
-        raw: np.ndarray,
-        dtype: DType,
-        runs: np.ndarray,
-        parts: np.ndarray,
-        detailed: bool,
-        dense: np.ndarray,
-    ) -> Tally:
-        """Scan `raw`; see `kernel.tally_parts`. A complex value counts as its two real parts."""
-        if dtype.kind == "complex":
-            dtype, runs = DTYPES[f"float{dtype.bits // 2}"], runs * 2
-            raw = raw.view(dtype.raw)
-        rows = len(parts) - 1
-        room = min(len(raw), rows * k.PATTERNS) if detailed else 0
-        tally = cls(
-            dtype.name,
-            np.zeros((rows, 7)),
-            np.zeros((rows, 6), np.int64),
-            np.empty((rows, SKETCH_SIZE if detailed else 0)),
-            np.empty(room),
-            np.empty(room, np.int64),
-            np.zeros(rows + 1, np.int64),
-        )
-        decoder = _DECODERS.get(dtype.name, k.TABLE8 if dtype.bits == 8 else k.TABLE16)
-        table = dtype.table if decoder in (k.TABLE8, k.TABLE16) else _NO_TABLE
-        shift = 45 if decoder >= k.FLOAT64 else 13 if decoder == k.FLOAT16 else 16
-        data = raw.view(np.uint8) if raw.flags.writeable else raw.copy().view(np.uint8)
-        k.compiled()[0](data, decoder, table, shift, runs, parts, k.KEYS, k.SIGNS, dense, *tally._arrays())
-        tally.edges, tally.tallies = (
-            tally.edges[: tally.bounds[-1]].copy(),
-            tally.tallies[: tally.bounds[-1]].copy(),
-        )
-        if decoder >= k.INT64 and len(raw):
-            starts = runs[parts[:-1], 0]
-            tally.integer_extremes = np.stack(
-                [f.reduceat(raw, starts) for f in (np.minimum, np.maximum)], axis=1
-            )
-        return tally
+    row: np.ndarray
+    """One `layout.ROW`."""
+    sketch: np.ndarray | None
+    patterns: np.ndarray
+    """The edges, and their tallies."""
 
     @property
     def count(self) -> int:
-        """How many values went in."""
-        return int(self.counts[:, : k.ZEROS].sum())
-
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        return self.reals, self.counts, self.sketches, self.edges, self.tallies, self.bounds
+        """How many real values went in."""
+        return int(self.row["added"][0])
 
     @classmethod
-    def merged(cls, pieces: Sequence[Tally]) -> Tally:
-        """One row for all the rows of `pieces`, which are disjoint parts of one tensor."""
-        if len(pieces) == 1 and len(pieces[0].counts) == 1:
-            return pieces[0]
-        reals, counts, sketches, edges, tallies, _ = map(
-            np.concatenate, zip(*map(cls._arrays, pieces), strict=True)
+    def merged(cls, parts: Sequence[Tally]) -> Tally:
+        """`parts` are disjoint parts of one tensor."""
+        if len(parts) == 1:
+            return parts[0]
+        rows = np.frombuffer(b"".join(part.row.tobytes() for part in parts), ROW)
+        row = _merged_row(rows)
+        sketch = None
+        if sketches := [part.sketch for part in parts if part.sketch is not None]:
+            sketch = (np.array(sketches) * (rows["unit"] / row["unit"])[:, None]).sum(axis=0)
+        return cls(
+            parts[0].dtype, row, sketch, functools.reduce(_merged_patterns, (p.patterns for p in parts))
         )
-        total = counts.sum(axis=0, keepdims=True)  # The digests wrap around, as they should.
-        total[0, k.USED_BITS] = np.bitwise_or.reduce(counts[:, k.USED_BITS])
-        unit = reals[:, k.UNIT].max()
-        sketch = (sketches * (reals[:, k.UNIT] / unit)[:, None]).sum(axis=0, keepdims=True)
-        edges, where = np.unique(edges, return_inverse=True)
-        tallies = np.bincount(where, tallies, len(edges)).astype(np.int64)
-        moments = _merged_moments(reals, counts[:, k.FINITE], unit)
-        tally = cls(
-            pieces[0].dtype, moments, total, sketch, edges, tallies, np.array([0, len(edges)], np.int64)
-        )
-        if exact := [piece.integer_extremes for piece in pieces if piece.integer_extremes is not None]:
-            extremes = np.concatenate(exact)
-            tally.integer_extremes = np.array([[extremes.min(), extremes.max()]], extremes.dtype)
-        return tally
 
-    def finish(self, headers: Sequence[Header]) -> list[TensorStats]:
-        """The record of each row, which must cover a whole tensor."""
-        return [
-            TensorStats(*header, *counts, *(values if finite else (None,) * 6), *rest)
-            for header, counts, finite, values, rest in zip(
-                headers,
-                self.counts[:, k.NAN : k.ZEROS + 1].tolist(),
-                self.counts[:, k.FINITE].tolist(),
-                zip(*self._extremes(), *self._moments(), strict=True),
-                zip(*self._bits(), *self._details(), strict=True),
-                strict=True,
-            )
-        ]
-
-    def _extremes(self) -> list[Any]:
-        extremes = self.reals[:, k.LOWEST :] if self.integer_extremes is None else self.integer_extremes
-        if self.integer_extremes is None and DTYPES[self.dtype].kind != "float":
-            extremes = extremes.astype(np.int64)
-        return list(extremes.T.tolist())
-
-    def _moments(self) -> list[list[Any]]:
-        unit, origin, total, squares, magnitudes = self.reals[:, : k.LOWEST].T
-        n = np.maximum(self.counts[:, k.FINITE], 1)
-        mean, std = origin + total / n, np.sqrt(np.maximum(squares - total * total / n, 0) / n)
-        with np.errstate(over="ignore", under="ignore"):
-            l2 = (np.hypot(mean, std) * np.sqrt(n) * unit).tolist()
-            columns = [(column * unit).tolist() for column in (mean, std, magnitudes / n)]
-        return [*columns, [value if value < math.inf else None for value in l2]]
-
-    def _bits(self) -> list[list[Any]]:
-        digests = [f"{digest:016x}" for digest in self.counts[:, k.DIGEST].astype(np.uint64).tolist()]
-        if DTYPES[self.dtype].kind != "float":
-            return [digests, [None] * len(digests)]
-        width = 52 if self.dtype == "float64" else 23
-        used = self.counts[:, k.USED_BITS] | (1 << width)
-        return [digests, (width - np.log2(used & -used).astype(np.int64)).tolist()]
-
-    def _details(self) -> list[list[Any]]:
-        rows = len(self.counts)
-        if not self.sketches.shape[1]:
-            return []
-        dtype = DTYPES[self.dtype]
-        grain = 1.0 if dtype.kind != "float" else math.inf if dtype.bits <= 16 else 0.0
-        quantiles, histograms, bulk = (
-            np.zeros((rows, len(QUANTILES))),
-            np.zeros((rows, BINS), np.int64),
-            np.zeros(rows),
-        )
-        k.compiled()[1](*self._arrays(), grain, quantiles, histograms, bulk)
-        exponents = np.frexp(np.abs(self.reals[:, k.LOWEST :]).max(axis=1))[1]
-        units = np.ldexp(1.0, np.clip(exponents, -1000, 1000))
-        sizes = np.minimum(self.counts[:, : k.ZEROS].sum(axis=1), SKETCH_SIZE).tolist()
-        scaled = (self.sketches[:, : max(sizes)] * (self.reals[:, k.UNIT] / units)[:, None]).astype(
-            np.float32
-        )
-        finite = self.counts[:, k.FINITE].tolist()
-        return [
-            [tuple(row) if n else None for row, n in zip(quantiles.tolist(), finite, strict=True)],
-            [value if n else None for value, n in zip(bulk.tolist(), finite, strict=True)],
-            units.tolist(),
-            [row[:size].copy() for row, size in zip(scaled, sizes, strict=True)],
-            list(histograms),
-        ]
+    def finish(self, header: Header) -> TensorStats:
+        """The record, if this covers the whole tensor."""
+        dtype, detail = DTYPES[self.dtype], None
+        if self.sketch is not None:
+            detail, form = np.empty(1, DETAIL), _format(dtype, True)
+            inputs = map(address_of, (self.row, self.sketch, self.patterns))
+            native.load().describe(form[0], *inputs, self.patterns.shape[1], address_of(detail))
+        return _records(dtype, self.row, detail, [header])[0]
 
 
-def _merged_moments(reals: np.ndarray, finite: np.ndarray, unit: float) -> np.ndarray:
-    """Restate every row's sums about the first row's origin."""
-    reals, n = reals[finite > 0], finite[finite > 0]
-    if not len(n):
-        return np.array([[unit, 0, 0, 0, 0, 0, 0]], np.float64)
-    ratio = reals[:, k.UNIT] / unit
-    origins, totals, squares = (
-        reals[:, k.ORIGIN] * ratio,
-        reals[:, k.SUM] * ratio,
-        reals[:, k.SQUARES] * ratio**2,
+def _merged_patterns(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    out = np.empty((2, a.shape[1] + b.shape[1]))
+    count = native.load().merge(
+        address_of(a), a.shape[1], address_of(b), b.shape[1], address_of(out), out.shape[1]
     )
+    return out[:, :count].copy()
+
+
+def _merged_row(rows: np.ndarray) -> np.ndarray:
+    row = np.zeros(1, ROW)
+    for name in _COUNTS:
+        row[name] = rows[name].sum()  # The digests wrap around, as they should.
+    row["unit"] = unit = rows["unit"].max()
+    rows = rows[rows["finite"] > 0]
+    if not len(rows):
+        return row
+    row["used_bits"] = np.bitwise_or.reduce(rows["used_bits"])
+    for suffix in ("", "_integer"):
+        row["lowest" + suffix], row["highest" + suffix] = (
+            rows["lowest" + suffix].min(),
+            rows["highest" + suffix].max(),
+        )
+    n, ratio = rows["finite"], rows["unit"] / unit
+    origins, totals = rows["origin"] * ratio, rows["total"] * ratio
     offsets = origins - origins[0] + totals / n
-    # The new origin is the mean, so a long tensor that starts with an outlier loses no precision.
-    origin = origins[0] + offsets @ n / n.sum()
+    row["origin"] = origin = origins[0] + (offsets * n).sum() / n.sum()
     offsets -= origin - origins[0]
-    spread = (squares - totals**2 / n).sum() + offsets**2 @ n
-    extremes = reals[:, k.LOWEST].min(), reals[:, k.HIGHEST].max()
-    return np.array([[unit, origin, offsets @ n, spread, reals[:, k.MAGNITUDES] @ ratio, *extremes]])
+    row["total"], row["magnitudes"] = (offsets * n).sum(), (rows["magnitudes"] * ratio).sum()
+    row["squares"] = (rows["squares"] * ratio**2 - totals**2 / n + offsets**2 * n).sum()
+    return row
+
+
+def _records(
+    dtype: DType, rows: np.ndarray, details: np.ndarray | None, headers: Sequence[Header]
+) -> list[TensorStats]:
+    columns = [rows[name].tolist() for name in ("nan", "inf", "zeros")]
+    columns += [*_extremes(dtype, rows), *_moments(rows), *_bits(dtype, rows)]
+    if details is not None:
+        sizes = np.minimum(rows["added"], BLOCK).tolist()
+        columns += [
+            list(map(tuple, details["quantiles"].tolist())),
+            details["bulk"].tolist(),
+            details["sketch_unit"].tolist(),
+            [sketch[:size].copy() for sketch, size in zip(details["sketch"], sizes, strict=True)],
+            list(details["histogram"].copy()),
+        ]
+    for index in np.flatnonzero(rows["finite"] == 0).tolist():
+        for undefined in (*columns[3:9], *columns[11:13]):
+            undefined[index] = None
+    return [
+        TensorStats(*header, *values)
+        for header, values in zip(headers, zip(*columns, strict=True), strict=True)
+    ]
+
+
+def _extremes(dtype: DType, rows: np.ndarray) -> list[list[Any]]:
+    if dtype.kind == "float":
+        return [rows[name].tolist() for name in ("lowest", "highest")]
+    if dtype.bits < 64:
+        return [rows[name].astype(np.int64).tolist() for name in ("lowest", "highest")]
+    bias = 2**63 if dtype.name == "uint64" else 0
+    return [[value + bias for value in rows[name].tolist()] for name in ("lowest_integer", "highest_integer")]
+
+
+def _moments(rows: np.ndarray) -> list[list[Any]]:
+    unit, total, n = rows["unit"], rows["total"], np.maximum(rows["finite"], 1)
+    with np.errstate(over="ignore", under="ignore"):
+        mean, std = (
+            rows["origin"] + total / n,
+            np.sqrt(np.maximum(rows["squares"] - total * total / n, 0) / n),
+        )
+        l2 = (np.hypot(mean, std) * np.sqrt(n) * unit).tolist()
+        columns = [(column * unit).tolist() for column in (mean, std, rows["magnitudes"] / n)]
+    return [*columns, [value if value < math.inf else None for value in l2]]
+
+
+def _bits(dtype: DType, rows: np.ndarray) -> list[list[Any]]:
+    digests = [f"{digest:016x}" for digest in rows["digest"].tolist()]
+    if dtype.kind != "float":
+        return [digests, [None] * len(digests)]
+    width = 52 if dtype.bits == 64 else 23
+    used = (bits | 1 << width for bits in rows["used_bits"].tolist())
+    return [digests, [width + 1 - (bits & -bits).bit_length() for bits in used]]

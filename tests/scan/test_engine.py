@@ -27,7 +27,11 @@ def stats_of(tensor, **options):
 def assert_matches_oracle(tensor):
     got, values = stats_of(tensor), torch.as_tensor(tensor).double().numpy().ravel()
     finite = values[np.isfinite(values)]
-    assert (got.nan, got.inf, got.zeros) == (np.isnan(values).sum(), np.isinf(values).sum(), (values == 0).sum())
+    assert (got.nan, got.inf, got.zeros) == (
+        np.isnan(values).sum(),
+        np.isinf(values).sum(),
+        (values == 0).sum(),
+    )
     assert (float(got.min), float(got.max)) == (finite.min(), finite.max())
     unit = 2.0 ** np.clip(np.frexp(np.abs(finite).max())[1], -1000, 1000)
     scaled = finite / unit
@@ -46,7 +50,9 @@ def assert_matches_oracle(tensor):
 
 @pytest.mark.parametrize("size", [1, 7, 1024, 1025, 70_000, (1 << 20) + 3])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("kind", ["normal", "huge", "subnormal", "constant", "nearly constant", "outlier", "holes"])
+@pytest.mark.parametrize(
+    "kind", ["normal", "huge", "subnormal", "constant", "nearly constant", "outlier", "holes"]
+)
 def test_statistics_match_a_float64_oracle(kind, dtype, size):
     rng, info = np.random.default_rng(size), np.finfo(dtype)
     values = rng.standard_normal(size)
@@ -91,7 +97,9 @@ def test_nearly_constant_float64_against_exact_arithmetic():
     values = 1e8 + np.random.default_rng(0).integers(0, 3, 5000) * np.spacing(1e8)
     exact = [Fraction(value) for value in values]
     mean = sum(exact) / len(exact)
-    assert stats_of(values).std == pytest.approx(math.sqrt(sum((x - mean) ** 2 for x in exact) / 5000), rel=1e-9)
+    assert stats_of(values).std == pytest.approx(
+        math.sqrt(sum((x - mean) ** 2 for x in exact) / 5000), rel=1e-9
+    )
 
 
 @pytest.mark.parametrize("values", [torch.empty(0, 3), torch.full((3000,), math.nan), torch.empty(0).long()])
@@ -121,7 +129,7 @@ def test_any_cut_into_rows_and_columns_merges_to_the_whole(seed):
         part = wrap(whole[tuple(slice(*edges) for edges in box)])
         part.shard, part.identity = Shard(shape, tuple(low for low, _ in box)), None
         items.append(Item("t", part))
-    (merged,), expected = Tally.merged(scan(items)).finish([items[0].header]), stats_of(whole)
+    merged, expected = Tally.merged(scan(items)).finish(items[0].header), stats_of(whole)
     for name in SCALARS:
         rounded = name in ("mean", "std", "abs_mean", "l2")
         wanted = getattr(expected, name)
@@ -176,7 +184,11 @@ def test_digest_sees_one_bit_a_swap_and_two_signs(dtype):
 
 def test_mantissa_bits_and_bulk():
     values = torch.randn(500, generator=torch.Generator().manual_seed(0))
-    assert [stats_of(v).mantissa_bits for v in (values, values.bfloat16().float(), torch.ones(3))] == [23, 7, 0]
+    assert [stats_of(v).mantissa_bits for v in (values, values.bfloat16().float(), torch.ones(3))] == [
+        23,
+        7,
+        0,
+    ]
     values[7] = -1e30
     assert 1 < stats_of(values).bulk_max < 4
 
@@ -189,7 +201,9 @@ def test_progress_and_cancelling():
         stats_of(torch.ones(100), meter=Meter(cancelled=lambda: True))
 
 
-@pytest.mark.parametrize(("allowed", "ranks", "threads"), [(16, 1, 12), (16, 4, 4), (4, 4, 4), (8, 4, 2), (2, 16, 1)])
+@pytest.mark.parametrize(
+    ("allowed", "ranks", "threads"), [(16, 1, 12), (16, 4, 4), (4, 4, 4), (8, 4, 2), (2, 16, 1)]
+)
 def test_threads_respect_affinity_and_other_ranks(monkeypatch, allowed, ranks, threads):
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(allowed), raising=False)
