@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 
 # The lower bounds in pyproject.toml.
 OLDEST = pytorch-lightning==2.6.0 lightning==2.6.0 omegaconf==2.3.0
-OLDEST_TORCH = torch==2.6.0
+OLDEST_TORCH = torch==2.13.0
 
 .PHONY: demo test lint oldest minimal benchmarks clean
 

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "checking": ["check"],
+    "checking.page": ["write_report"],
     "collect.activations": ["collect_activations"],
     "collect.exporting": ["export"],
     "collect.weights": ["collect_weights"],
@@ -41,7 +42,6 @@ _PUBLIC = {
     ],
     "findings": ["Finding", "Report", "RunReport", "SavedFile"],
     "lightning.callback": ["CkptWatch"],
-    "report.html": ["write_report"],
     "rules.base": ["Evidence", "Rule", "View"],
     "watcher": ["Watcher"],
 }

@@ -25,7 +25,9 @@ class Model(pl.LightningModule):
 
 
 def run(*arguments):
-    return subprocess.run([Path(sys.executable).with_name("ckptwatch"), *arguments], capture_output=True, text=True)
+    return subprocess.run(
+        [Path(sys.executable).with_name("ckptwatch"), *arguments], capture_output=True, text=True
+    )
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -36,6 +38,7 @@ with tempfile.TemporaryDirectory() as folder:
     assert [report.verdict for report in watch.reports] == ["ok", "ok", "error"]
     checked = run("check", ".")
     assert checked.returncode == 1 and "layer.weight" in checked.stdout and ".kept" in checked.stdout
+    assert run("report", ".").returncode == 0 and "layer.weight" in Path("report.html").read_text("utf-8")
     assert run("collect-weights", watch.last_good.path, "-o", "arrays").returncode == 0
     assert Path("arrays/layer.weight.npy").exists()
     ckptwatch.export(watch.last_good.path, "model/model.safetensors")

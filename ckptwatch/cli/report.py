@@ -31,7 +31,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write a run's review as one HTML file that needs no network."""
-    from ckptwatch.report.html import write_report
+    from ckptwatch.checking.page import write_report
     from ckptwatch.report.text import size
 
     chosen = common.policy_from(policy, settings, rules) if policy or settings or rules else None

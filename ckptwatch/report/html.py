@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from ckptwatch import __version__, names, paths
-from ckptwatch.checking import load_run
-from ckptwatch.checkpoint.detect import SUFFIXES
-from ckptwatch.collect.arrays import as_output_error
-from ckptwatch.errors import OutputError, import_extra
-from ckptwatch.findings import RANK, Report, RunReport, SavedFile, Verdict
-from ckptwatch.policy import PolicySource
-from ckptwatch.progress import Cancelled, Meter, Progress
-from ckptwatch.records import Record, plain
+import jinja2
+
+from ckptwatch import __version__, names
+from ckptwatch.findings import RANK, Report, RunReport
+from ckptwatch.records import plain
 from ckptwatch.report.pictures import RAMP
 from ckptwatch.report.series import Series
 from ckptwatch.report.story import Episode, Story
@@ -27,60 +22,11 @@ _EVIDENCE_ROWS = 5
 _METRICS = 50
 
 
-@dataclass(frozen=True)
-class ReportFile(Record):
-    """A page that was written, and what its top says. It can be used as a path."""
-
-    path: str
-    size: int
-    run: str
-    verdict: Verdict
-    first_bad_step: int | None
-    first_warning_step: int | None
-    last_good: SavedFile | None
-    last_clean: SavedFile | None
-    other_runs: list[str]
-
-    def __fspath__(self) -> str:
-        return self.path
+def render_page(run: RunReport, series: Series) -> str:
+    return _template().render(_context(run, series))
 
 
-def write_report(
-    run: paths.PathLike,
-    output: paths.PathLike,
-    *,
-    run_id: str | None = None,
-    policy: PolicySource = None,
-    key: str | None = None,
-    progress: Progress | None = None,
-    cancelled: Cancelled | None = None,
-) -> ReportFile:
-    """Write the page for `run`: a history folder, a log folder above one, or a folder of checkpoints.
-
-    With a `policy`, a history's saves are judged again. The file appears whole or not at all.
-    """
-    template, target, series = _template(), _target(output), Series()
-    meter = Meter(progress, cancelled)
-    found = load_run(run, run=run_id, policy=policy, key=key, on_save=series.add, meter=meter).summary()
-    page = template.render(_context(found, series)).encode(errors="backslashreplace")
-    meter.silent().advance(0)
-    with as_output_error(target):
-        paths.write_bytes(target, page)
-    return ReportFile(
-        target,
-        len(page),
-        found.run,
-        found.verdict,
-        found.first_bad_step,
-        found.first_warning_step,
-        found.last_good,
-        found.last_clean,
-        found.other_runs,
-    )
-
-
-def _template() -> Any:
-    jinja2, plotly = (import_extra(name, "report", "The HTML report") for name in ("jinja2", "plotly"))
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ckptwatch.report", "page"),
         autoescape=True,
@@ -93,20 +39,9 @@ def _template() -> Any:
     environment.globals.update(
         version=__version__,
         asset=lambda name: (resources.files("ckptwatch.report") / "page" / name).read_text("utf-8"),
-        plotly=lambda: (resources.files(plotly) / "package_data" / "plotly.min.js").read_text("utf-8"),
+        plotly=lambda: (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
     )
     return environment.get_template("report.html")
-
-
-def _target(output: paths.PathLike) -> str:
-    target = paths.normal(output)
-    with as_output_error(target):
-        found = paths.stat(target)
-    if found and found.is_dir:
-        raise OutputError(f"{paths.shown(target)} is a folder. Name a file, such as report.html.")
-    if target.endswith(SUFFIXES):
-        raise OutputError(f"{paths.shown(target)} is named like a checkpoint. Name an .html file.")
-    return target
 
 
 def _context(run: RunReport, series: Series) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def number(value: float | None) -> str:
 
 def size(count: float) -> str:
     """Bytes, in decimal units."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):  # noqa: B007
+    for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5 or unit == "TB":
             break
         count /= 1000
@@ -68,4 +68,6 @@ def finding(item: Finding) -> RenderableType:
     since = item.step if item.first_step is None else item.first_step
     where = "" if since is None else f" at step {since:,}"
     title = Text.assemble(badge(item.severity), " ", text(item.rule, "bold"), where)
-    return Group(title, Padding(Group(text(item.message), text(item.advice, "dim")), (0, 0, 0, 2), expand=False))
+    return Group(
+        title, Padding(Group(text(item.message), text(item.advice, "dim")), (0, 0, 0, 2), expand=False)
+    )

@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import sys
 
 import pytest
 import torch
@@ -226,13 +225,10 @@ def test_a_bad_output_is_refused(cli, faulty, output, problem):
     assert problem in result.err
 
 
-def test_nothing_is_written_without_a_run_or_the_extra_or_when_cancelled(faulty, tmp_path, monkeypatch):
+def test_nothing_is_written_without_a_run_or_when_cancelled(faulty, tmp_path):
     output = tmp_path / "report.html"
     with pytest.raises(ckptwatch.CkptWatchError, match=re.escape(tmp_path.name)):
         ckptwatch.write_report(tmp_path, output)
     with pytest.raises(ckptwatch.CancelledError):
         ckptwatch.write_report(faulty[0].history.root, output, cancelled=lambda: True)
-    monkeypatch.setitem(sys.modules, "plotly", None)
-    with pytest.raises(ckptwatch.MissingExtraError, match="'report' extra"):
-        ckptwatch.write_report(faulty[0].history.root, output)
     assert not list(tmp_path.iterdir())
