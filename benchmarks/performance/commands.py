@@ -1,0 +1,88 @@
+"""Whole processes: their time and their peak memory."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.performance import plain
+from benchmarks.performance.timing import Cell, Line, medians, ratio
+
+INSPECT = Line("A plain torch script / `ckptwatch inspect`", 2.5, 5, is_speedup=True)
+SUMMARY = Line("`import torch` / `ckptwatch summary`", 3, 8, is_speedup=True)
+CKPTWATCH = [sys.executable, "-m", "ckptwatch"]
+_HEADER = 1 << 17
+_TENSOR = 2500, 1000
+_LAUNCHER = """import os, sys
+_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+sys.exit(status != 0)"""
+"""A child's peak starts from its parent's size, so the parent has to be small."""
+
+
+def _run(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def commands(name, model, folder, repeats):
+    path = os.path.join(folder, "model.safetensors")
+    save_file(model.state_dict(), path)
+    contestants = {
+        "plain": lambda: _run(sys.executable, plain.__file__, path),
+        "inspect": lambda: _run(*CKPTWATCH, "inspect", path),
+        "torch": lambda: _run(sys.executable, "-c", "import torch"),
+        "summary": lambda: _run(*CKPTWATCH, "summary", path),
+    }
+    contestants["inspect"]()  # Compiles the kernel, if need be.
+    times = medians(contestants, repeats)
+    yield ratio(INSPECT, times["plain"], times["inspect"])
+    yield ratio(SUMMARY, times["torch"], times["summary"], is_exempt=len(model.state_dict()) > 10_000)
+
+
+def memory(folder):
+    """Yields a column's heading with each cell."""
+    a, b, out = (os.path.join(folder, name) for name in ("a.safetensors", "b.safetensors", "out"))
+    arguments = {
+        "inspect": [a],
+        "diff": [a, b],
+        "collect-weights": [a, "-o", out],
+        "export": [a, "-o", os.path.join(out, "out.safetensors")],
+    }
+    for gigabytes in (1, 10):
+        _write_values(a, b, 100 * gigabytes)
+        for tensors in (100 * gigabytes, 1):
+            for path in (a, b):
+                _write_header(path, tensors, 100 * gigabytes // tensors)
+            for command, rest in arguments.items():
+                os.mkdir(out)
+                peak = int(
+                    _run(sys.executable, "-S", "-c", _LAUNCHER, *CKPTWATCH, command, *rest).split()[-1]
+                )
+                shutil.rmtree(out)
+                heading = f"{gigabytes} GB in {tensors:,} tensor{'s' * (tensors > 1)}"
+                yield heading, Cell(Line(f"`{command}`", 400, 200, " MB"), peak / 1e6)
+
+
+def _write_values(a, b, blocks):
+    block = torch.randn(_TENSOR, generator=torch.Generator().manual_seed(0)).numpy() * np.float32(0.02)
+    for path, values in ((a, block), (b, block * np.float32(1.01))):
+        with open(path, "wb") as file:
+            file.seek(_HEADER)
+            file.writelines(values.data for _ in range(blocks))
+
+
+def _write_header(path, tensors, blocks_each):
+    """The same bytes serve as many tensors and as one."""
+    shape = [_TENSOR[0] * blocks_each, _TENSOR[1]]
+    size = 4 * shape[0] * shape[1]
+    header = {
+        f"layers.{i}.weight": {"dtype": "F32", "shape": shape, "data_offsets": [i * size, (i + 1) * size]}
+        for i in range(tensors)
+    }
+    with open(path, "r+b") as file:
+        file.write((_HEADER - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_HEADER - 8))
