@@ -56,7 +56,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
     parser.add_argument("--only", default="", help="run the cases whose name has this word")
-    parser.add_argument("--no-pretrained", action="store_true", help="leave out DistilBERT, a 270 MB download")
+    parser.add_argument(
+        "--no-pretrained", action="store_true", help="leave out DistilBERT, a 270 MB download"
+    )
     parser.add_argument("--keep", type=Path, help="a folder for the histories")
     options, tally = parser.parse_args(), Counter()
     torch.set_num_threads(1)

@@ -107,7 +107,7 @@ OPTIMIZER_AND_RESUME = [
     fault("zero_grad forgotten", CNN, "runaway-moments", None, do.forget_zero_grad, at=0),
     fault("zero_grad dropped midway", LSTM, "runaway-moments", None, do.forget_zero_grad),
     fault("a resume skips the head", CNN, "resume-mismatch", HEAD, None, at=100, resume=(100, do.skip_head_on_resume)),
-    fault("last.ckpt left behind", MLP, "stale-last", None, None, at=100, task=do.Plateau,
+    fault("last.ckpt left behind", MLP, "stale-last", None, None, at=75, task=do.Plateau,
           checkpoint={"monitor": "score", "save_last": True}),
     fault("frozen, but the optimizer moves it", MLP, "frozen-changed", STEM, do.freeze_with_stale_gradients, at=90,
           optimizer=adamw(weight_decay=0.1)),
@@ -122,13 +122,13 @@ METRICS = [
     fault("labels shuffled", CNN, ["metric-regression", "divergence"], None, do.spoil(do.shuffle_labels)),
 ]
 ACTIVATIONS = [
-    watched("a root of negative outputs", MLP, "non-finite-activation", ["body"], lambda task: do.after(
+    watched("a root of negative outputs", MLP, "non-finite-activation", ["body*"], lambda task: do.after(
         "body.1", lambda out: out if task.training and out.requires_grad else (out - 0.1).sqrt())(task)),
-    watched("ReLUs die", MLP, "dead-units", ["body"], do.after("body.0", lambda out: out - 30 * (
+    watched("ReLUs die", MLP, "dead-units", ["body*"], do.after("body.0", lambda out: out - 30 * (
         torch.arange(48) >= 6))),
-    watched("tanh saturates", tanh_mlp, "saturation", ["body"], do.after("body.0", lambda out: out * 100),
+    watched("tanh saturates", tanh_mlp, "saturation", ["body*"], do.after("body.0", lambda out: out * 100),
             optimizer=adam(1e-3)),
-    watched("a layer's output leaps", Transformer, "activation-jump", ["stem", "body"],
+    watched("a layer's output leaps", Transformer, "activation-jump", ["stem", "body*"],
             do.after("stem", lambda out: out * 50)),
     watched("the output ignores the input", CNN, ["constant-output", "divergence"], None,
             do.after("stem", lambda out: out.mean(0, keepdim=True).expand_as(out))),

@@ -72,7 +72,9 @@ HEALTHY = [
     Case("MLP with plain SGD", MLP, sgd(0.2, 0.0)),
     Case("warm-up", Transformer, adamw(), schedule=warm_up),
     Case("cosine decay to zero", CNN, adamw(), schedule=schedulers.CosineAnnealingLR),
-    Case("linear decay to zero, with clipping", Transformer, schedule=linear, trainer={"gradient_clip_val": 1}),
+    Case(
+        "linear decay to zero, with clipping", Transformer, schedule=linear, trainer={"gradient_clip_val": 1}
+    ),
     Case("warm restarts", LSTM, adam(1e-2), schedule=restarts),
     Case("warm restarts with SGD", CNN, sgd(), schedule=restarts),
     Case("one-cycle", MLP, sgd(nesterov=True), schedule=one_cycle),
@@ -97,7 +99,9 @@ HEALTHY = [
     Case("noisy batches of two", batch_size=2),
     Case("a save every 10 steps", LSTM, saves=every(10, 20)),
     Case("a save every 1,000 steps", saves=every(1000, 4)),
-    Case("uneven gaps, from 10 to 1,000 steps", optimizer=sgd(0.02), saves=(10, 20, 150, 160, 1160, 1170, 1250)),
+    Case(
+        "uneven gaps, from 10 to 1,000 steps", optimizer=sgd(0.02), saves=(10, 20, 150, 160, 1160, 1170, 1250)
+    ),
     Case("activations: ReLUs grow sparse", MLP, adam(1e-2), activations=["net.*"]),
     Case("activations: tanh grows confident", lambda: MLP(gate=nn.Tanh), adam(1e-2), activations=["net.*"]),
     Case("activations: LSTM", LSTM, activations=LAYERS),

@@ -25,6 +25,9 @@ class Spikes(SpikeDetection):
         self.step = trainer.global_step
         super().on_train_batch_end(trainer, task, outputs, batch, trainer.fit_loop.total_batch_idx)
 
+    def load_state_dict(self, state):
+        """Its own raises an AttributeError, so it starts afresh after a resume."""
+
     def _handle_spike(self, fabric, batch_idx):
         self.alarms.append(self.step)
 

@@ -12,6 +12,11 @@ from ckptwatch.rules.past import Interval, Past
 from ckptwatch.snapshot import Snapshot
 from ckptwatch.stats import TensorStats
 
+RUINS = ("non-finite", "outlier-value", "divergence", "weight-explosion", "weight-collapse")
+"""Findings after which nothing about a model is normal."""
+SHOCKS = (*RUINS, "rollback", "resume-mismatch", "weights-zeroed", "structure-changed")
+"""Findings that the rest of the model reacts to for a while."""
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -36,6 +41,8 @@ class View:
     past: Past = field(default_factory=Past)
     found: dict[str, list[str]] = field(default_factory=dict)
     """The tensors of each earlier rule that gave a warning or an error."""
+    errors: set[str] = field(default_factory=set)
+    """Those of them that gave an error."""
     not_checked: list[str] = field(default_factory=list)
     given: dict[str, list[Evidence]] = field(default_factory=dict)
     """What `validate` saw when it held the checkpoint against a model, by rule."""
@@ -45,14 +52,23 @@ class View:
         """From the baseline, the last save without errors, to this one."""
         return Interval(self.past.baseline, self.snapshot) if self.past.baseline else None
 
-    @functools.cached_property
+    @property
     def pairs(self) -> list[tuple[str, TensorStats, TensorStats]]:
         """Each finite weight's name, its statistics at the baseline, and its statistics now."""
-        return [
-            (name, old, new)
-            for name, new in self.snapshot.weights.items()
-            if self.interval and not new.non_finite and (old := self.interval.before(name))
-        ]
+        return self.interval.pairs if self.interval else []
+
+    @functools.cached_property
+    def before(self) -> set[str]:
+        """The rules that gave a warning or an error at the parent save."""
+        findings = self.past.previous.findings if self.past.previous else ()
+        return {item.rule for item in findings if item.severity != "note"}
+
+    def has_found(self, rules: Iterable[str], saves: int) -> bool:
+        """Whether one of the rules gave a warning or an error at this save, or at that many before it."""
+        previous = self.past.previous
+        reports = [*(report for report in self.past.reports if report is not previous), previous][-saves:]
+        found = {item.rule for r in reports if r for item in r.findings if item.severity != "note"}
+        return not found.union(self.found).isdisjoint(rules)
 
     def slots(self) -> Iterator[tuple[str, str, TensorStats]]:
         """Each optimizer tensor, after its parameter's name and its own."""
@@ -75,7 +91,7 @@ class Rule:
     yields_to: ClassVar[tuple[str, ...]] = ()
     """Earlier rules whose finding explains whatever this one would see."""
     shares_tensors: ClassVar[bool] = False
-    """Whether it may name a tensor that an earlier finding names."""
+    """Whether it may name a tensor that an earlier finding, as severe or more, names."""
 
     severity: str = "warning"
 

@@ -32,15 +32,19 @@ def judge(
 ) -> Report:
     """`blank`, which says what save this is, with the verdict and the overview filled in."""
     view, findings = View(snapshot, past, not_checked=list(snapshot.not_checked), given=given or {}), []
+    claims: dict[str, int] = {}
     for setting in settings:
         try:
-            found = list(_apply(setting, view))
+            found = list(_apply(setting, view, {} if setting.rule.shares_tensors else claims))
         except Exception as error:  # One faulty rule, perhaps a user's, must not silence the others.
             view.skip(f"{setting.rule.name}: the rule failed with {error!r}")
             continue
         findings += [_dated(item, blank.step, past.previous) for item in found]
-        if serious := [item for item in found if item.severity != "note"]:
-            view.found[setting.rule.name] = [name for item in serious for name in item.tensors]
+        for item in (item for item in found if item.severity != "note"):
+            view.found.setdefault(item.rule, []).extend(item.tensors)
+            claims.update({name: max(RANK[item.severity], claims.get(name, 0)) for name in item.tensors})
+            if item.severity == "error":
+                view.errors.add(item.rule)
     findings.sort(key=lambda item: -RANK[item.severity])
     scanned = snapshot.scanned
     return replace(
@@ -56,11 +60,11 @@ def judge(
     )
 
 
-def _apply(setting: Setting, view: View) -> Iterator[Finding]:
+def _apply(setting: Setting, view: View, claims: dict[str, int]) -> Iterator[Finding]:
     if any(name in view.found for name in setting.rule.yields_to):
         return
     causes: dict[tuple[str, str, bool], list[Evidence]] = defaultdict(list)
-    for rule, piece in _evidence(setting, view):
+    for rule, piece in _evidence(setting, view, claims):
         causes[piece.advice or rule.advice, rule.severity, piece.at_most == "note"].append(piece)
     for (advice, severity, _), pieces in causes.items():
         pieces.sort(key=lambda piece: (-RANK[piece.at_most], -piece.score))
@@ -72,19 +76,22 @@ def _apply(setting: Setting, view: View) -> Iterator[Finding]:
         yield Finding(setting.rule.name, level, None, tensors, message, advice)
 
 
-def _evidence(setting: Setting, view: View) -> Iterator[tuple[Rule, Evidence]]:
-    """Run the rule once per set of options, and keep what it says of the tensors that have that set."""
+def _evidence(setting: Setting, view: View, claims: dict[str, int]) -> Iterator[tuple[Rule, Evidence]]:
+    """Run the rule once per set of options, and keep what it says of the tensors that have that set.
+
+    `claims` has the rank of the worst finding that names a tensor. Only a worse one may name it again.
+    """
     tests = [[matcher(pattern) for pattern in patterns] for patterns, _ in setting.overrides]
 
     def overrides_of(name: str) -> tuple[int, ...]:
         return tuple(i for i, matchers in enumerate(tests) if any(fits(name) for fits in matchers))
 
-    claimed = set() if setting.rule.shares_tensors else {n for names in view.found.values() for n in names}
     for chosen in sorted({(), *map(overrides_of, _names(view) if tests else ())}):
         rule = replace(setting.rule, **{k: v for i in chosen for k, v in setting.overrides[i][1].items()})
         for piece in rule.check(view) or () if rule.severity != "ignore" else ():
             named = [piece.tensors] if isinstance(piece.tensors, str) else piece.tensors
-            kept = [name for name in named if name not in claimed and overrides_of(name) == chosen]
+            rank = min(RANK[rule.severity], RANK[piece.at_most])
+            kept = [name for name in named if rank > claims.get(name, -1) and overrides_of(name) == chosen]
             if kept or not (named or chosen):
                 yield rule, replace(piece, tensors=kept)
 
@@ -99,5 +106,10 @@ def _names(view: View) -> Iterator[str]:
 
 
 def _dated(finding: Finding, step: int, previous: Report | None) -> Finding:
-    earlier = [item.first_step for item in (previous.findings if previous else ()) if finding.continues(item)]
-    return replace(finding, step=step, first_step=earlier[0] if earlier else step)
+    earlier = next(filter(finding.continues, previous.findings if previous else ()), None)
+    if earlier is None:
+        return replace(finding, step=step, first_step=step)
+    # A finding may persist for thousands of saves and name thousands of tensors, so they share one list.
+    tensors, was = finding.tensors, earlier.tensors
+    is_same = len(tensors) == len(was) and tensors[:1] == was[:1] and set(tensors) == set(was)
+    return replace(finding, step=step, first_step=earlier.first_step, tensors=was if is_same else tensors)

@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ckptwatch.findings import Severity
 from ckptwatch.names import counted, leaf_of, module_of
 from ckptwatch.rules import stalls
-from ckptwatch.rules.base import Evidence, Rule, View, option, share
-from ckptwatch.rules.scale import is_pruned
+from ckptwatch.rules.base import RUINS, Evidence, Rule, View, option, share
+from ckptwatch.rules.past import Interval
+from ckptwatch.rules.pruning import is_pruned
+from ckptwatch.snapshot import Snapshot
 from ckptwatch.stats import TensorStats
 
 _ADAPTER_UP = re.compile(r"lora_(embedding_)?b\b|lora[._]up\b", re.IGNORECASE)
@@ -25,8 +28,8 @@ class NotLearning(Rule):
     """A trainable tensor does not move, with the cause.
 
     The causes are: not in the optimizer, no gradient, a gradient of zero, a learning rate that died early,
-    updates that are rounded away, and gradients far under Adam's ε. Frozen layers, unused biases and a
-    schedule that ends at zero pass. Bare files don't say what is trainable, so there only a model that has
+    updates that are rounded away, and gradients far under Adam's ε. Frozen layers, unused biases, a
+    loss that has reached zero and a schedule that ends at zero pass, and an idle expert gets a note. Bare files don't say what is trainable, so there only a model that has
     not moved at all gets a warning.
     """
 
@@ -35,50 +38,51 @@ class NotLearning(Rule):
         "The save doesn't hold the weights that are being trained, or no update reaches them. Check that the "
         "optimizer holds this model's parameters and steps, and that this model is the one being saved."
     )
-    yields_to = (
-        "non-finite",
-        "non-finite-optimizer",
-        "divergence",
-        "weight-explosion",
-        "weight-collapse",
-        "adapter-inert",
-        "precision-lost",
-    )
-    min_steps: int = option(3, "The fewest optimizer steps between two saves for which movement is expected.")
+    yields_to = (*RUINS, "non-finite-optimizer", "adapter-inert", "precision-lost")
+    min_steps: int = option(3, "The fewest optimizer steps over which movement is expected.")
     dead_lr: float = option(1e-4, "The share of its peak below which a learning rate counts as dead.")
     until: float = option(0.9, "The share of the run after which the learning rate may be that low.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        interval = view.interval
         if view.snapshot.parameters is None and view.snapshot.scanned:
             view.skip(
                 "which layers should learn: a bare file has no requires_grad, gradients or learning rates"
             )
-        if interval is None or not view.pairs:
-            return
-        epochs = (interval.start.epoch, interval.end.epoch)
-        has_epoch_passed = interval.steps is None and None not in epochs and epochs[0] != epochs[1]
-        if (interval.steps or 0) < self.min_steps and not has_epoch_passed:
+        # Where saves follow each other closely, an older one is the reference.
+        spans = (view.interval, *(Interval(save, view.snapshot) for save in view.past.saves[-2::-1]))
+        interval = next((span for span in spans if span and self._is_long_enough(span)), None)
+        if interval is None:
             return
         if view.snapshot.parameters is None:
-            yield from self._check_file(view)
-            return
-        yield from stalls.diagnose(view, self.dead_lr, self.until)
+            yield from self._check_file(view, interval)
+        else:
+            yield from stalls.diagnose(view, interval, self.dead_lr, self.until)
 
-    def _check_file(self, view: View) -> Iterator[Evidence]:
-        assert view.interval is not None
-        still = [name for name, old, new in view.pairs if old.digest == new.digest]
-        start, steps = view.interval.start, view.interval.steps
+    def _is_long_enough(self, interval: Interval) -> bool:
+        epochs = (interval.start.epoch, interval.end.epoch)
+        has_epoch_passed = interval.steps is None and None not in epochs and epochs[0] != epochs[1]
+        return has_epoch_passed or (interval.steps or 0) >= self.min_steps
+
+    def _check_file(self, view: View, interval: Interval) -> Iterator[Evidence]:
+        still = [name for name, old, new in interval.pairs if old.digest == new.digest]
+        start, steps = interval.start, interval.steps
         span = (
             f"in the {counted(steps, 'step')} since step {start.step:,}" if steps else "since the save before"
         )
-        if len(still) == len(view.pairs):
-            yield Evidence(f"No weight has changed {span}.", still)
+        if still and len(still) == len(interval.pairs):
+            yield Evidence(f"No weight has changed {span}.", still, at_most=_level_of_rest(view))
             return
         advice = "That is fine if you froze them. Otherwise, check their gradients and their learning rate."
         for name in still:
             if (view.past.baseline and view.past.baseline.changes.get(name)) and not is_pruned(view, name):
                 yield Evidence(f"{name} was moving, and has not changed {span}.", name, 0, advice, "note")
+
+
+def _level_of_rest(view: View) -> Severity:
+    """A schedule that ends at zero lets the model slow down before it rests."""
+    intervals, (fastest, _) = view.past.intervals, view.past.fastest
+    has_slowed = bool(intervals) and 0 < intervals[-1].typical_change < fastest / 100
+    return "note" if has_slowed or (view.snapshot.averaged and view.snapshot.other_weights) else "warning"
 
 
 @dataclass
@@ -116,7 +120,7 @@ class AdapterInert(Rule):
 
 @dataclass
 class FrozenChanged(Rule):
-    """A parameter changed while `requires_grad` was off.
+    """A parameter changed while `requires_grad` was off, or a BatchNorm statistic while its layer stood still.
 
     A teacher, a target network or a codebook that follows trained weights passes.
     """
@@ -130,7 +134,10 @@ class FrozenChanged(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot, baseline = view.snapshot, view.past.baseline
-        if not snapshot.parameters or baseline is None or snapshot.averaged:
+        if baseline is None or snapshot.averaged:
+            return
+        yield from _rewritten_statistics(view, baseline)
+        if not snapshot.parameters:
             return
         for name, old, new in view.pairs:
             now, then = snapshot.parameters.get(name), (baseline.parameters or {}).get(old.name)
@@ -153,6 +160,16 @@ class FrozenChanged(Rule):
             )
 
 
+def _rewritten_statistics(view: View, baseline: Snapshot) -> Iterator[Evidence]:
+    changes = view.snapshot.changes
+    for name in filter(lambda name: leaf_of(name).startswith("running_"), changes):
+        is_resting = changes.get(f"{module_of(name)}.num_batches_tracked") == baseline.changes.get(name) == 0
+        if changes[name] and is_resting and not _FOLLOWER.search(name):
+            yield Evidence(
+                f"{name} has changed since step {baseline.step}, yet its layer saw no batch.", name
+            )
+
+
 def _follows_another(view: View, stats: TensorStats) -> bool:
     """Whether the tensor is named like a follower, or is near a trained twin in another part of the model."""
     if _FOLLOWER.search(stats.name):
@@ -160,6 +177,7 @@ def _follows_another(view: View, stats: TensorStats) -> bool:
     numbers = re.findall(r"\d+", stats.name)
     return any(
         parameter.group
+        and parameter.requires_grad
         and leaf_of(name) == leaf_of(stats.name)
         and re.findall(r"\d+", name) == numbers
         and (twin := view.snapshot.tensors.get(name)) is not None

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptwatch.rules.base import Evidence, Rule, View, option
+from ckptwatch.rules.base import SHOCKS, Evidence, Rule, View, option
+from ckptwatch.rules.past import WINDOW
 from ckptwatch.rules.values import SECOND_MOMENTS
 from ckptwatch.snapshot import OptimizerState, Snapshot
 
 
 @dataclass
 class OptimizerReset(Rule):
-    """The optimizer has forgotten its past: a step counter restarted, or a moment fell faster than it decays."""
+    """The optimizer has forgotten its past: a counter restarted, or a moment fell faster than it decays."""
 
     name = "optimizer-reset"
     advice = (
@@ -68,33 +70,71 @@ def _lags(old: OptimizerState, new: OptimizerState, then: Snapshot, now: Snapsho
 
 @dataclass
 class RunawayMoments(Rule):
-    """The gradients that the optimizer sees have grown steeply in most tensors, and the loss has not improved."""
+    """Gradients pile up, because `zero_grad` never runs, or the optimizer's moments have exploded.
+
+    The callback sees directly whether gradients are cleared. Elsewhere, the sign is that Adam's moments keep
+    growing in one direction. Gradients that grow while the loss improves pass.
+    """
 
     name = "runaway-moments"
     advice = (
         "Gradients are piling up or exploding. Check that zero_grad() runs before every backward pass, "
         "then the scale of the loss and of the data."
     )
-    yields_to = ("non-finite", "non-finite-optimizer", "divergence", "weight-explosion", "optimizer-reset")
-    factor: float = option(5.0, "The growth of the typical mean square gradient, over its recent maximum.")
+    yields_to = ("non-finite", "non-finite-optimizer", "optimizer-reset")
+    shares_tensors = True
+    factor: float = option(1e4, "A tensor's mean square gradient over the largest that any had recently.")
+    min_steps: int = option(5, "For how many steps in a row gradients must have gone uncleared.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        now, earlier = view.snapshot, _with_state(view)
-        if not earlier or _has_improved(view):
+        now = view.snapshot
+        for key, group in now.groups.items():
+            if (group.uncleared or 0) >= self.min_steps:
+                names = [n for n, p in (now.parameters or {}).items() if p.group == key and p.has_grad]
+                message = (
+                    f"The gradients have not been cleared for {group.uncleared:,} steps, so they add up."
+                )
+                yield Evidence(message, names)
+        if any(group.uncleared for group in now.groups.values()):
             return
-        growths = {}
-        for name, state in (now.optimizer_state or {}).items():
-            energy = _energy(now, state)
-            past = [_energy(save, old) for save in earlier if (old := (save.optimizer_state or {}).get(name))]
-            if energy and past and (reference := max(past[:-2] or past[:1])):
-                # Momentum is one noisy gradient, where a second moment is the mean of hundreds.
-                growths[name] = energy / reference / (1 if _second_moment(state) else 10)
-        if growths and statistics.median_low(growths.values()) > self.factor:
-            grown = sorted((n for n in growths if growths[n] > self.factor), key=lambda n: -growths[n])
-            message = f"The optimizer's moments have run away in {len(grown):,} of {len(growths):,} tensors"
-            yield Evidence(
-                f"{message}, most of all in {grown[0]} ({growths[grown[0]]:.3g}× their past).", grown
-            )
+        earlier = _with_state(view)
+        if earlier and not view.has_found((*SHOCKS, "weight-jump"), WINDOW) and not _has_improved(view):
+            yield from list(self._exploded(now, earlier)) or _piled_up(now, earlier)
+
+    def _exploded(self, now: Snapshot, earlier: list[Snapshot]) -> Iterator[Evidence]:
+        most = max((energy for save in earlier for energy in _energies(save).values()), default=0.0)
+        for name, energy in _energies(now).items():
+            if energy > self.factor * most > 0:
+                message = f"The optimizer remembers gradients of about {math.sqrt(energy):.3g} for {name}"
+                yield Evidence(f"{message}; no tensor's were above {math.sqrt(most):.3g}.", name, energy)
+
+
+def _piled_up(now: Snapshot, earlier: list[Snapshot]) -> Iterator[Evidence]:
+    """A sum of gradients hardly changes from step to step, so its mean is as large as its RMS."""
+    if len(earlier) < 2 or any(save.loss for save in earlier):
+        return
+    before, after = _energies(earlier[-3:][0]), _energies(now)
+    growths = {name: after[name] / before[name] for name in after if before.get(name)}
+    growth = statistics.median_low(growths.values() or [0.0])
+    if growth > 200 and min(_coherence(now), _coherence(earlier[-1])) > 0.8:
+        message = f"The optimizer's moments have grown {growth:.3g}×, and keep pointing the same way."
+        yield Evidence(message, sorted(growths, key=lambda name: -growths[name]))
+
+
+def _coherence(save: Snapshot) -> float:
+    energies = _energies(save)
+    return statistics.median_low(
+        [
+            state.slots["exp_avg"].rms / math.sqrt(energies[name])
+            for name, state in (save.optimizer_state or {}).items()
+            if "exp_avg" in state.slots and energies[name] > 0
+        ]
+        or [0.0]
+    )
+
+
+def _energies(save: Snapshot) -> dict[str, float]:
+    return {name: _energy(save, state) for name, state in (save.optimizer_state or {}).items()}
 
 
 def _has_improved(view: View) -> bool:
@@ -103,7 +143,7 @@ def _has_improved(view: View) -> bool:
     loss = view.snapshot.loss
     if not losses or loss is None or loss.value is None:
         return False
-    return loss.value < min(losses)
+    return 0 <= loss.value < min(losses) or loss.value < min(0, losses[0])
 
 
 def _with_state(view: View) -> list[Snapshot]:

@@ -37,6 +37,14 @@ class Interval:
         old = self.start.tensors.get(self.start.counterpart(name) or "")
         return old if old and old.scanned and old.shape == self.end.tensors[name].shape else None
 
+    @functools.cached_property
+    def pairs(self) -> list[tuple[str, TensorStats, TensorStats]]:
+        """Each finite weight's name, and its statistics at both ends."""
+        weights = self.end.weights.items()
+        return [
+            (name, old, new) for name, new in weights if not new.non_finite and (old := self.before(name))
+        ]
+
     def relative_change(self, name: str) -> float | None:
         old, distance = self.before(name), self.end.changes.get(name)
         if old is None or distance is None:
@@ -70,11 +78,41 @@ class Interval:
         return math.hypot(*(distance for distance, _ in pairs)) / norm if norm else None
 
     @functools.cached_property
+    def matrix_changes(self) -> dict[str, float]:
+        """The relative change of each matrix that moved. One near zero counts as half the typical size."""
+        changes = {
+            name: distance / max(old.norm, math.sqrt(old.numel) * self.typical_rms / 2)
+            for name, old, _ in self.pairs
+            if (distance := self.end.changes.get(name))
+        }
+        return {name: c for name, c in changes.items() if self.end.tensors[name].is_matrix} or changes
+
+    @functools.cached_property
+    def typical_change(self) -> float:
+        return statistics.median_low(self.matrix_changes.values() or [0.0])
+
+    @functools.cached_property
+    def culprit(self) -> str | None:
+        """The matrix that changed out of all proportion to the others, if one did."""
+        changes, typical = self.matrix_changes, self.typical_change
+        worst = max(changes, key=changes.__getitem__, default="")
+        old = self.before(worst) if len(changes) > 1 else None
+        if old is None or old.rms < self.typical_rms / 10 or changes[worst] < max(0.4, 2 * typical):
+            return None
+        has_not_grown = self.end.tensors[worst].rms < 1.2 * old.rms
+        return worst if has_not_grown or typical < min(0.3, changes[worst] / 4) else None
+
+    def stretch(self, steps: int | None) -> float:
+        """How much further than in that many steps a tensor may move, be it steadily or in a random walk."""
+        time = max(self.steps, 1) / steps if self.steps is not None and steps and steps > 0 else 1.0
+        return max(time, math.sqrt(time))
+
+    @functools.cached_property
     def typical_rms(self) -> float:
         """Of a matrix at the start: the yardstick for tensors that begin at or near zero."""
         weights = [stats for stats in self.start.weights.values() if stats.rms]
         matrices = [stats for stats in weights if stats.is_matrix] or weights
-        return statistics.median_low(stats.rms for stats in matrices) if matrices else 1.0
+        return statistics.median_high(stats.rms for stats in matrices) if matrices else 1.0
 
 
 @dataclass(frozen=True)
@@ -90,6 +128,8 @@ class Past:
     trail: tuple[tuple[int, np.ndarray], ...] = ()
     """Steps and fingerprints of the whole model, ever sparser back to the first save."""
     first_metrics: dict[str, float] = field(default_factory=dict)
+    fastest: tuple[float, int | None] = (0.0, None)
+    """The typical change and the steps of the interval in which the model moved fastest."""
 
     @property
     def baseline(self) -> Snapshot | None:
@@ -116,12 +156,16 @@ class Past:
         if len(trail) >= _TRAIL:
             trail = (*trail[: _TRAIL // 2 : 2], *trail[_TRAIL // 2 :])
         values = {name: metric.value for name, metric in snapshot.metrics.items() if metric.value is not None}
+        interval, fastest = Interval(self.baseline or snapshot, snapshot), self.fastest
+        if self.baseline and interval.typical_change > fastest[0] * interval.stretch(fastest[1]):
+            fastest = interval.typical_change, interval.steps
         return Past(
             (*older, snapshot),
             (*self.reports[1 - WINDOW :], report),
             report,
             trail if whole is None else (*trail, (report.step, whole)),
             values | self.first_metrics,
+            fastest,
         )
 
 

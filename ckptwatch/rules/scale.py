@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from ckptwatch.findings import Severity
 from ckptwatch.names import leaf_of
-from ckptwatch.rules.base import Evidence, Rule, View, option, share
+from ckptwatch.rules import curves
+from ckptwatch.rules.base import RUINS, Evidence, Rule, View, option, share
+from ckptwatch.rules.past import Interval
+from ckptwatch.rules.pruning import is_pruned, lost_large_values
 from ckptwatch.stats import TensorStats
-
-BROKEN = ("non-finite", "damaged-file")
 
 
 @dataclass
 class WeightExplosion(Rule):
     """A weight's RMS has grown a hundredfold over the last few saves, or is absurd in itself.
 
-    Growth by the square root of `factor` since the last save is a warning. Tensors that start near zero,
-    such as biases and LoRA's B, are measured against the model's typical matrix.
+    Growth by the square root of `factor` since the last save is a warning, or an error if most matrices
+    share it. Tensors that start near zero, such as biases and LoRA's B, are measured against the model's
+    typical matrix. BatchNorm statistics get a warning if they alone grew by `factor` squared.
     """
 
     name = "weight-explosion"
@@ -29,38 +29,48 @@ class WeightExplosion(Rule):
         "Training has diverged, or something rescaled these weights. Resume from the last good save with "
         "a lower learning rate or with gradient clipping."
     )
+    yields_to = ("non-finite", "outlier-value", "divergence")
     severity: str = "error"
     factor: float = option(100.0, "The growth in RMS that is an error.")
     max_rms: float = option(1e4, "The RMS that no weight matrix may have, even with no past to compare with.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        if "non-finite" in view.found and len(view.found["non-finite"]) > len(view.snapshot.weights) / 4:
-            return
         for name, stats in view.snapshot.weights.items():
             if stats.rms > self.max_rms and stats.is_matrix and "weight" in leaf_of(name):
                 yield Evidence(f"{name} has an RMS of {stats.rms:.3g}.", name)
-        if view.interval is None:
-            return
-        typical, steps, earlier = view.interval.typical_rms, view.interval.steps, view.interval.start.step
+        if view.interval:
+            yield from list(self._weights(view, view.interval)) or self._statistics(view, view.interval)
+
+    def _weights(self, view: View, interval: Interval) -> Iterator[Evidence]:
+        root, steps, earlier = math.sqrt(self.factor), interval.steps, interval.start.step
         is_long = steps is not None and earlier is not None and steps > 3 * earlier
         for name, old, new in view.pairs:
+            typical = interval.typical_rms
             floor = typical / 2 if new.is_matrix else max(typical, 0.1 if new.numel >= 16 else 1.0)
-            if new.rms < math.sqrt(self.factor) * floor:
+            if new.rms < root * floor:
                 continue
             step, least = min(_sizes(view, name), key=lambda pair: pair[1])
             if new.rms > self.factor * max(least, floor):
                 yield Evidence(_story(name, least, new, step), name, new.rms / max(least, floor))
-            elif new.rms > math.sqrt(self.factor) * old.rms and not is_long:
-                message = _story(name, old.rms, new, earlier)
-                yield Evidence(message, name, new.rms / max(old.rms, floor), at_most="warning")
+            elif new.rms > root * old.rms and not is_long:
+                level = _level(interval.typical_change > root - 1)
+                yield Evidence(_story(name, old.rms, new, earlier), name, new.rms / floor, at_most=level)
+
+    def _statistics(self, view: View, interval: Interval) -> Iterator[Evidence]:
+        for name, new in view.snapshot.tensors.items():
+            old = interval.before(name) if leaf_of(name).startswith("running_") else None
+            is_alone = old and max(interval.matrix_changes.values(), default=0.0) < 1
+            if old and is_alone and new.rms > self.factor**2 * max(old.rms, 0.1):
+                yield Evidence(_story(name, old.rms, new, interval.start.step), name, at_most="warning")
 
 
 @dataclass
 class WeightCollapse(Rule):
     """A matrix or a normalisation scale is all zero, or has shrunk a hundredfold over the last few saves.
 
-    Shrinking by the square root of `factor`, since the last save or in most matrices, is a warning.
-    Biases and pruned tensors may decay.
+    Shrinking by the square root of `factor`, since the last save or in most matrices, is a warning, or an
+    error if the loss has lost its progress. Biases and pruned tensors may decay,
+    and so may every matrix while the loss holds.
     """
 
     name = "weight-collapse"
@@ -72,9 +82,10 @@ class WeightCollapse(Rule):
     factor: float = option(100.0, "The fall in RMS that is an error.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        if view.interval is None:
+        if view.interval is None or "divergence" in view.before:
             return
-        root, typical, fading = math.sqrt(self.factor), view.interval.typical_rms, []
+        root, typical = math.sqrt(self.factor), view.interval.typical_rms
+        sudden, fading = list[Evidence](), list[Evidence]()
         for name, old, new in view.pairs:
             is_scale = abs(old.mean or 0) > 2 * (old.std or 0) and new.numel > 1 and "bias" not in name
             if is_pruned(view, name) or not old.rms:
@@ -88,13 +99,14 @@ class WeightCollapse(Rule):
                 continue
             fall, is_sudden = most / (new.rms or 1e-300), new.rms * root < old.rms
             piece = Evidence(_story(name, most, new, step), name, fall, at_most=_level(fall > self.factor))
-            if is_sudden and old.rms > typical / 1000:
-                yield piece
-            else:
-                fading.append(piece)
+            (sudden if is_sudden and old.rms > typical / 1000 else fading).append(piece)
         # Weight decay slowly erases a layer that the model has no use for, so a few may fade.
-        if len(fading) > sum(new.is_matrix for _, _, new in view.pairs) / 2:
-            yield from fading
+        shrunk = sum(view.snapshot.tensors[str(piece.tensors)].is_matrix for piece in (*sudden, *fading))
+        is_general = shrunk > sum(new.is_matrix for _, _, new in view.pairs) / 2
+        loss, is_harmed = curves.training_loss(view), curves.has_lost(view, 0.5)
+        holds = loss is not None and loss.start - loss.now > 4 * loss.noise and not is_harmed
+        for piece in (*sudden, *fading) if is_general and not holds else sudden:
+            yield replace(piece, at_most="error") if is_harmed else piece
 
 
 @dataclass
@@ -109,6 +121,7 @@ class WeightsZeroed(Rule):
         "Something overwrote part of these tensors, or a copy or a gather was incomplete. "
         "Resume from the save before this one."
     )
+    yields_to = ("non-finite", "divergence")
     min_fraction: float = option(0.05, "The share of a tensor's values that must have become zero.")
 
     def check(self, view: View) -> Iterator[Evidence]:
@@ -116,11 +129,8 @@ class WeightsZeroed(Rule):
             count = (new.zeros or 0) - (old.zeros or 0)
             if count < max(8, self.min_fraction * new.numel) or not old.rms or is_pruned(view, name):
                 continue
-            # Values that weight decay or pruning brought to zero had little weight before.
             fraction = count / new.numel
-            if _least_energy(old, (new.zeros or 0) / new.numel) * 1.5 + 0.2 * fraction < _lost(
-                old, new, view
-            ):
+            if lost_large_values(view, old, new):
                 message = f"{share(fraction)} of {name} has become zero ({count:,} of {new.numel:,} values)."
                 yield Evidence(message, name, fraction)
 
@@ -136,7 +146,7 @@ class RankCollapse(Rule):
     advice = (
         "This often comes shortly before the loss diverges. Lower the learning rate, or add weight decay."
     )
-    yields_to = (*BROKEN, "divergence", "weight-explosion")
+    yields_to = (*RUINS, "weight-jump", "weights-zeroed")
     factor: float = option(4.0, "The fall in stable rank since the last save.")
 
     def check(self, view: View) -> Iterator[Evidence]:
@@ -150,55 +160,6 @@ class RankCollapse(Rule):
             if before > self.factor * now.stable_rank and earlier[name].stable_rank < 2 * before:
                 message = f"The stable rank of {name} fell from {before:.3g} to {now.stable_rank:.3g}."
                 yield Evidence(message, name, before / now.stable_rank)
-
-
-def is_pruned(view: View, name: str) -> bool:
-    parameter = (view.snapshot.parameters or {}).get(name)
-    return name.endswith("_orig") or bool(parameter and parameter.pruned)
-
-
-def looks_pruned(old: TensorStats, new: TensorStats, distance: float) -> bool:
-    """Whether a change emptied the small values and left the large: magnitude pruning, perhaps regrown."""
-    if not old.rms or new.norm > 1.1 * old.norm or not 0.7 < new.abs_max / old.abs_max < 1.4:
-        return False
-    emptied = _share_within(new, old.rms / 4) - _share_within(old, old.rms / 4)
-    return emptied > max(0.03, 1.25 * (distance / old.norm) ** 2, 1.1 * (1 - (new.norm / old.norm) ** 2))
-
-
-def _lost(old: TensorStats, new: TensorStats, view: View) -> float:
-    """The share of a tensor's energy that a change can have removed."""
-    changed = (view.snapshot.changes.get(new.name, math.inf) / old.norm) ** 2
-    grown = max(
-        [1.0, *(now.norm / was.norm for _, was, now in view.pairs[:64] if was.is_matrix and was.norm)]
-    )
-    return min(changed, 1 - (new.norm / old.norm / min(grown, 1.1)) ** 2)
-
-
-def _bins(stats: TensorStats) -> tuple[np.ndarray, np.ndarray]:
-    """The magnitude at the middle of each bin, and the bin's share of the values."""
-    if stats.histogram is None or stats.min is None or stats.max is None:
-        return np.array([stats.rms]), np.ones(1)
-    edges = np.linspace(stats.min, stats.max, len(stats.histogram) + 1)
-    return np.abs(edges[:-1] / 2 + edges[1:] / 2), stats.histogram / stats.histogram.sum()
-
-
-def _share_within(stats: TensorStats, limit: float) -> float:
-    if stats.histogram is None or stats.min is None or stats.max is None:
-        return 0.0
-    edges = np.linspace(stats.min, stats.max, len(stats.histogram) + 1)
-    low, high = np.interp([-limit, limit], edges, np.append(0, np.cumsum(stats.histogram)))
-    return max(float(high - low), stats.zeros or 0) / stats.numel
-
-
-def _least_energy(stats: TensorStats, fraction: float) -> float:
-    """The share of a tensor's energy that lies in that fraction of its values nearest to zero."""
-    magnitudes, shares = _bins(stats)
-    order = np.argsort(magnitudes)
-    energy = np.cumsum(shares[order] * (magnitudes[order] / stats.abs_max) ** 2)
-    least = float(
-        np.interp(fraction, np.append(0, np.cumsum(shares[order])), np.append(0, energy)) / energy[-1]
-    )
-    return min(least, fraction / 3)
 
 
 def _sizes(view: View, name: str) -> Iterator[tuple[int | None, float]]:

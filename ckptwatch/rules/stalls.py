@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ckptwatch.dtypes import dtype_named
-from ckptwatch.names import counted
+from ckptwatch.findings import Severity
+from ckptwatch.names import counted, module_of
 from ckptwatch.rules.base import Evidence, View
 from ckptwatch.rules.past import Interval
-from ckptwatch.rules.scale import is_pruned
+from ckptwatch.rules.pruning import is_pruned
 from ckptwatch.snapshot import Group, Parameter
 from ckptwatch.stats import TensorStats
 
@@ -39,17 +41,16 @@ Cause = tuple[str, str | None]
 """The end of a sentence, and the advice."""
 
 
-def diagnose(view: View, dead_lr: float, until: float) -> Iterator[Evidence]:
+def diagnose(view: View, interval: Interval, dead_lr: float, until: float) -> Iterator[Evidence]:
     """For a save whose parameters are known, and which has a baseline."""
-    interval, parameters = view.interval, view.snapshot.parameters or {}
-    assert interval is not None
+    parameters = view.snapshot.parameters or {}
     is_late = (interval.start.progress or 0.0) >= until
     dead = {key for key in interval.groups if _is_dead(view, key, dead_lr)}
     trained = [
         (name, old, new, parameter)
-        for name, old, new in view.pairs
+        for name, old, new in interval.pairs
         if (parameter := parameters.get(name)) and parameter.requires_grad and parameter.was_trainable
-        if not is_pruned(view, name)
+        if not is_pruned(view, name) and (interval is view.interval or _was_trainable(view, name))
     ]
     stalled: dict[str | None, list[Evidence]] = {}
     matters: set[str | None] = set()
@@ -63,15 +64,43 @@ def diagnose(view: View, dead_lr: float, until: float) -> Iterator[Evidence]:
         elif _is_unchanged(interval, name, old, new):
             cause = _why_unchanged(interval, name, parameter, is_late)
         else:
-            cause = _why_creeping(interval, name, old, new)
-        if cause:
+            cause = _why_creeping(view.interval or interval, name)
+        if cause and not (cause[1] in (_ZERO_GRADIENT, _UNDER_EPSILON, None) and _has_converged(view)):
             message = f"{name} has not learned in the {counted(steps, 'step')} since step "
             message += f"{interval.start.step or 0:,}: it {cause[0]}."
-            stalled.setdefault(cause[1], []).append(Evidence(message, name, new.is_matrix, cause[1]))
+            is_idle = cause[1] in (_NO_GRADIENT, _ZERO_GRADIENT, _UNDER_EPSILON, _SKIPPED)
+            level: Severity = "note" if is_idle and _is_conditional(view, name) else "error"
+            stalled.setdefault(cause[1], []).append(Evidence(message, name, new.is_matrix, cause[1], level))
             if _matters(view, name, parameter, cause[1]):
                 matters.add(cause[1])
     for advice in matters:
-        yield from stalled[advice]
+        pieces = {str(piece.tensors): piece for piece in stalled[advice]}
+        modules = {module_of(name) for name in pieces if view.snapshot.tensors[name].rms}
+        # A token that has always been zero and unused is no part of this fault.
+        yield from [piece for name, piece in pieces.items() if module_of(name) in modules] or pieces.values()
+
+
+def _was_trainable(view: View, name: str) -> bool:
+    earlier = ((save.parameters or {}).get(name) for save in view.past.saves)
+    return all(parameter and parameter.was_trainable for parameter in earlier)
+
+
+def _has_converged(view: View) -> bool:
+    """Whether the loss has sunk to nothing, and not in one leap, as it does when something scales it down."""
+    loss = view.snapshot.loss
+    if not loss or loss.value is None or not loss.initial or abs(loss.value) > 1e-3 * abs(loss.initial):
+        return False
+    values = [save.loss.value or 0.0 for save in (*view.past.saves, view.snapshot) if save.loss]
+    return not any(0 < b < 1e-6 * a and a > loss.initial / 100 for a, b in itertools.pairwise(values))
+
+
+def _is_conditional(view: View, name: str) -> bool:
+    """Whether the layer only runs for some inputs: it is an expert, or has sat out steps before."""
+    first = view.past.saves[0]
+    state, parameter = (first.optimizer_state or {}).get(name), (first.parameters or {}).get(name)
+    group = first.groups.get(state.group or "") if state and parameter and parameter.has_grad else None
+    has_sat_out = bool(state and group and state.step and state.step < 0.8 * (group.steps or 0))
+    return "expert" in name.lower() or (has_sat_out and not view.has_found(("not-learning",), 1))
 
 
 def _is_parked(group: Group, view: View) -> bool:
@@ -127,10 +156,11 @@ def _why_unchanged(interval: Interval, name: str, parameter: Parameter, is_late:
     return ("has a gradient and a learning rate, yet is exactly as it was", None) if new.is_matrix else None
 
 
-def _why_creeping(interval: Interval, name: str, old: TensorStats, new: TensorStats) -> Cause | None:
+def _why_creeping(interval: Interval, name: str) -> Cause | None:
     """For a matrix that changed, but by weight decay alone or by next to nothing."""
     found, distance = interval.group(name), interval.end.changes.get(name)
-    if not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
+    old, new = interval.before(name), interval.end.tensors[name]
+    if not old or not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
         return None
     if found[0].weight_decay and _has_only_shrunk(old, new, distance):
         return _why_no_update(interval, name) or ("is moved by weight decay alone", _ZERO_GRADIENT)
@@ -146,7 +176,7 @@ def _why_no_update(interval: Interval, name: str) -> Cause | None:
     if second is None or second.mean is None or not state.step:
         return ("has a gradient of zero", _ZERO_GRADIENT) if first and first.abs_max < 1e-20 else None
     gradient = math.sqrt(max(second.mean, 0.0) / (1 - (found[0].beta2 or 0.0) ** state.step))
-    if first and first.rms <= 1e-4 * gradient:
+    if first and first.rms <= 1e-3 * gradient:
         return "has a gradient of zero", _ZERO_GRADIENT
     if eps and gradient < 0.1 * eps:
         size = gradient or (first.rms if first else 0.0)
@@ -159,7 +189,7 @@ def _has_only_shrunk(old: TensorStats, new: TensorStats, distance: float) -> boo
         return False
     shrunk = np.multiply(old.sketch, old.sketch_unit * new.norm / old.norm, dtype=np.float64)
     rest = np.linalg.norm(np.multiply(new.sketch, new.sketch_unit, dtype=np.float64) - shrunk)
-    return bool(rest < 0.02 * distance)
+    return bool(rest < 0.003 * distance)
 
 
 def _matters(view: View, name: str, parameter: Parameter, advice: str | None) -> bool:

@@ -123,19 +123,28 @@ class OutlierValue(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
-        for name, stats in snapshot.tensors.items():
-            peak, bulk = stats.abs_max, stats.bulk_max
-            if bulk is None or peak <= max(3.0, bulk * min(self.growth, self.factor)) or not stats.is_float:
-                continue
-            if _MASK.search(leaf_of(name)) or name in snapshot.ties:
-                continue
-            old = view.interval.before(name) if view.interval else None
-            is_new = old is not None and peak > self.growth * max(old.abs_max, bulk, 0.1)
-            is_beyond_doubt = peak > 1e6 * self.factor * max(bulk, 1.0)
-            is_lone = peak > max(self.factor * bulk, 100.0)
-            if is_beyond_doubt or (not snapshot.is_buffer(name) and (is_new or (is_lone and not old))):
-                message = (
-                    f"{name} has a value of magnitude {peak:.3g}, while the rest stay within {bulk:.3g}."
-                )
-                is_proof = is_beyond_doubt or (is_new and is_lone)
-                yield Evidence(message, name, peak, at_most="error" if is_proof else "warning")
+        found = [e for name in snapshot.tensors if name not in snapshot.ties and (e := self._of(view, name))]
+        # A huge weight makes the statistics of the next BatchNorm huge too.
+        yield from [piece for piece in found if not snapshot.is_buffer(str(piece.tensors))] or found
+
+    def _of(self, view: View, name: str) -> Evidence | None:
+        stats = view.snapshot.tensors[name]
+        peak, bulk = stats.abs_max, stats.bulk_max
+        if bulk is None or peak <= max(3.0, bulk * min(self.growth, self.factor)) or not stats.is_float:
+            return None
+        if _MASK.search(leaf_of(name)):
+            return None
+        message = f"{name} has a value of magnitude {peak:.3g}, while the rest stay within {bulk:.3g}."
+        if peak > 1e6 * self.factor * max(bulk, 1.0):
+            return Evidence(message, name, peak)
+        if view.interval and view.interval.typical_change > 1:  # Divergence leaves such values too.
+            return None
+        old = view.interval.before(name) if view.interval else None
+        is_new = old is not None and peak > self.growth * max(old.abs_max, bulk, 0.1)
+        is_lone = peak > max(self.factor * bulk, 100.0)
+        if view.snapshot.is_buffer(name):
+            is_odd = is_new and is_lone and leaf_of(name).startswith("running_")
+            return Evidence(message, name, peak, at_most="warning") if is_odd else None
+        if is_new or (is_lone and not old):
+            return Evidence(message, name, peak, at_most="error" if is_new and is_lone else "warning")
+        return None

@@ -6,4 +6,4 @@ rules:
   adapter-inert: {severity: error}
   batchnorm-drift: {severity: warning}
   weight-jump: {min_change: 0.002}
-  divergence: {min_change: 0.05}
+  divergence: {min_change: 0.02}
