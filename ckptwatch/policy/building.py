@@ -39,7 +39,7 @@ def build(source: Any, settings: Sequence[str], own_rules: Sequence[Any]) -> Pol
 def _with_preset(written: dict[str, Any]) -> dict[str, Any]:
     if "preset" not in written:
         return written
-    name = str(written.pop("preset"))
+    name = str(written.pop("preset") or "").strip().lower()
     if name not in reading.preset_names():
         raise PolicyError(f"preset: there is no preset {name!r}. {suggestion(name, reading.preset_names())}")
     base = reading.read(name)
