@@ -36,6 +36,7 @@ class Save:
     metrics: dict[str, Metric] = field(default_factory=dict)
     progress: float | None = None
     averaged: bool = False
+    reloaded: bool = False
     capture: Capture | None = None
     capture_folder: str | None = None
     resume_mismatch: list[str] | None = None
@@ -58,7 +59,7 @@ class Scan:
         self._results: Future[Results] = Future()
         self._is_cancelled = False
         self.checkpoint: Checkpoint | None = None
-        self.is_full = bool(content.get("optimizer_states")) or "lr_schedulers" in content
+        self.is_full = "optimizer_states" in content or "lr_schedulers" in content
         try:
             self.checkpoint = open_checkpoint(content)  # Now, as a sharded write takes the dict apart.
         except Exception as error:
@@ -67,7 +68,8 @@ class Scan:
     @contextlib.contextmanager
     def beside(self) -> Iterator[None]:
         """Scan while the body writes, and finish before the weights can change."""
-        thread = threading.Thread(target=self._run, name="ckptwatch-scan")
+        threads = max(self._save.threads - 1, 1)  # The write takes longer, and needs a core to itself.
+        thread = threading.Thread(target=self._run, args=(threads,), name="ckptwatch-scan")
         try:
             thread.start()
         except RuntimeError:  # No new threads, as at interpreter shutdown.
@@ -109,6 +111,7 @@ class Scan:
             step=save.step,
             epoch=save.epoch,
             averaged=snapshot.averaged or save.averaged,
+            reloaded=save.reloaded,
             metrics=save.metrics,
             loss=save.loss,
             progress=save.progress,
@@ -118,12 +121,12 @@ class Scan:
             not_checked=not_checked,
         )
 
-    def _run(self) -> None:
+    def _run(self, threads: int | None = None) -> None:
         if self._results.done() or self.checkpoint is None:
             return
         try:
             meter = Meter(cancelled=lambda: self._is_cancelled)
-            self._results.set_result(measure(self.checkpoint, self._save.threads, meter))
+            self._results.set_result(measure(self.checkpoint, threads or self._save.threads, meter))
         except Exception as error:
             self._results.set_exception(error)
 
