@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def _format(dtype: DType, detailed: bool) -> tuple[int, Any]:
 
 
 class Scanner:
-    """Scans rows of one type, on one thread. A row is a whole tensor, or else the only row is a part of one."""
+    """Scans rows of one type, on one thread. The rows are whole tensors, or else a single part of one."""
 
     def __init__(self, work: np.ndarray, dtype: DType, detailed: bool, rows: int, are_whole: bool) -> None:
         self._work, self._dtype, self._detailed = work, _real(dtype), detailed
@@ -164,12 +165,11 @@ def _records(
     columns = [rows[name].tolist() for name in ("nan", "inf", "zeros")]
     columns += [*_extremes(dtype, rows), *_moments(rows), *_bits(dtype, rows)]
     if details is not None:
-        sizes = np.minimum(rows["added"], BLOCK).tolist()
         columns += [
             list(map(tuple, details["quantiles"].tolist())),
             details["bulk"].tolist(),
             details["sketch_unit"].tolist(),
-            [sketch[:size].copy() for sketch, size in zip(details["sketch"], sizes, strict=True)],
+            _sketches(details["sketch"], np.minimum(rows["added"], BLOCK)),
             list(details["histogram"].copy()),
         ]
     for index in np.flatnonzero(rows["finite"] == 0).tolist():
@@ -179,6 +179,12 @@ def _records(
         TensorStats(*header, *values)
         for header, values in zip(headers, zip(*columns, strict=True), strict=True)
     ]
+
+
+def _sketches(padded: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """In one copy, since each copy gives up the GIL."""
+    packed = padded[:, : sizes.max()][np.arange(sizes.max()) < sizes[:, None]]
+    return [packed[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(sizes).tolist()])]
 
 
 def _extremes(dtype: DType, rows: np.ndarray) -> list[list[Any]]:

@@ -185,7 +185,7 @@ def _adder(signed: Any, unsigned: Any, real: Any) -> Callable[..., None]:
 
     @inline
     def add(values: ndarray, lane: int, job: Any, work: Any, row: Any) -> None:
-        """`job` is the block's index, the shift from bits to pattern (0 for no details) and what to read next."""
+        """`job` is the block's index, the shift from bits to pattern or 0, and the address to read next."""
         start, stop = 0, len(values)
         while start < len(values):
             if add_finite(values[start:stop], lane + start, job, work, row):
