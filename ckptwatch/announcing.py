@@ -87,10 +87,13 @@ class Announcer:
                 is_healthy = all(save.verdict == "ok" for save in history.branch)
                 files = () if is_healthy else map(history.on_disk, (history.good(), history.clean()))
                 target.log(report, judgement.snapshot, *files)
+        return bool(loud)
+
+    def pass_on(self, report: Report) -> None:
+        """Hold no lock: the user's function may take long, or wait for an async save."""
         if self._on_report:
             with self._failures.guard("call on_report"):
                 self._on_report(report)
-        return bool(loud)
 
     def _is_news(self, item: Finding) -> bool:
         return not any(

@@ -61,7 +61,9 @@ class Judge:
         if latest and self._head and _is_same_save(self._head, snapshot):
             return self.reassess(_merged(self._head, snapshot))
         step = snapshot.step if snapshot.step is not None else step or 0
-        blank = Report(os.urandom(4).hex(), latest.id if latest else None, step, snapshot.epoch, path, "unchecked")
+        blank = Report(
+            os.urandom(4).hex(), latest.id if latest else None, step, snapshot.epoch, path, "unchecked"
+        )
         blank = replace(blank, logger_step=step if logger_step is None else logger_step, time=time.time())
         return Judgement(*self._judged(snapshot, self._past, blank))
 
@@ -114,6 +116,7 @@ class Judge:
     def _judged(
         self, snapshot: Snapshot, past: Past, blank: Report, measure: bool = True
     ) -> tuple[Report, Snapshot]:
+        past = Past() if snapshot.reloaded else past
         if measure:
             snapshot = snapshot.against(past.baseline, past.baseline_id)
         return judge(snapshot, past, self.policy.settings, blank), snapshot

@@ -36,6 +36,8 @@ class Parameter:
     """In the live model, which a save may have cast."""
     pruned: bool = False
     """`torch.nn.utils.prune` manages it."""
+    renormed: bool = False
+    """It is an embedding with `max_norm`, which its forward pass rewrites."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,8 @@ class Snapshot:
     """Further weights in the file, as `key.name`; scalars only."""
     averaged: bool = False
     """The tensors are a moving average, not what the optimizer works on."""
+    reloaded: bool = False
+    """The weights were loaded on purpose after training, so they are not held against the saves before."""
     parameters: dict[str, Parameter] | None = None
     buffers: frozenset[str] = frozenset()
     """The tensors that are known to be buffers."""

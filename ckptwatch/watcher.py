@@ -113,7 +113,9 @@ class Watcher:
                 judgement, copy, self._failures.note("check a save", error)
             )
         if judgement.is_news:
-            self._announcer.announce(judgement, self._history, lambda: self._board)
+            with self._failures.guard("report a verdict"):
+                self._announcer.announce(judgement, self._history, lambda: self._board)
+            self._announcer.pass_on(judgement.report)
         with self._failures.guard("write to TensorBoard"):
             if self._board:
                 self._writer.flush()

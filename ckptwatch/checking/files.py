@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
 
 from ckptwatch import paths
-from ckptwatch.checking.listing import Candidate, Listing
+from ckptwatch.checking.listing import Listing
+from ckptwatch.checking.sorting import Candidate
 from ckptwatch.errors import CancelledError, CheckpointError, UsageError
 from ckptwatch.examine import examine
 from ckptwatch.examine.facts import callback_states
@@ -31,13 +33,16 @@ class FileRun:
     ) -> None:
         self.history, self.judge = history, Judge(history, policy)
         self._key, self._on_save = key, on_save
-        self._by_content: dict[int, str] = {}
+        self._contents: dict[str, int] = {}
+        self._resumes: tuple[tuple[float, float], ...] | None = None
 
     def add_all(self, listing: Listing, meter: Meter) -> None:
         self.history.other_runs = listing.other_runs
         meter.start(len(listing.saves))
         for candidate in listing.saves:
-            self.add(candidate, *self.read(candidate, meter.silent()))
+            snapshot, logger_step = self.read(candidate, meter.silent())
+            if snapshot.scanned or paths.stat(candidate.path):  # A live run deletes its old saves.
+                self.add(candidate, snapshot, logger_step)
             meter.advance(1)
         self._check_last(listing.saves)
 
@@ -58,20 +63,50 @@ class FileRun:
 
     def add(self, candidate: Candidate, snapshot: Snapshot, logger_step: int | None) -> None:
         found = None if snapshot.damage else signature(candidate.path)
-        copy = Copy(candidate.path, found, snapshot.optimizer_state is not None) if found else None
-        content = hash(tuple(snapshot.digests.items()))
-        latest = self.history.branch[-1] if self.history.branch else None
-        is_unnumbered = snapshot.step is None and snapshot.epoch is None
-        if is_unnumbered and latest and copy and (twin := self._by_content.get(content)):  # `best.pt`, say.
-            self.history.add(self.history.reports[twin], None, copy)
-            self.history.switch_to(latest.id)
+        is_full = snapshot.optimizer_state is not None
+        copy = Copy(candidate.path, found, is_full, version=stamp(candidate)) if found else None
+        if copy and (twin := self._twin(snapshot)):
+            head = self.history.branch[-1]
+            self.history.add(twin, None, copy)
+            if twin.id != head.id:
+                self.history.add(head, None, None)  # The last record says where the branch ends.
             return
+        self._go_back_for(candidate, snapshot)
+        latest = self.history.branch[-1] if self.history.branch else None
         judgement = self.judge.assess(snapshot, candidate.path, self._stand_in(snapshot, latest), logger_step)
         if not self.history.store and judgement.earlier is None:
             judgement = replace(judgement, report=replace(judgement.report, time=candidate.modified))
         self._record(judgement, copy)
-        if snapshot.scanned:
-            self._by_content[content] = judgement.report.id
+
+    def _twin(self, snapshot: Snapshot) -> Report | None:
+        """The earlier save that this is a copy of, as `best.pt` or a kept file is."""
+        branch, content = self.history.branch, _content(snapshot)
+        is_unnumbered = snapshot.step is None and snapshot.epoch is None
+        for report in reversed(branch):
+            is_alike = (
+                report.epoch == snapshot.epoch if snapshot.step is None else report.step == snapshot.step
+            )
+            # The judge itself merges a further write of the latest save, which may add the optimizer.
+            if snapshot.scanned and (is_unnumbered or (is_alike and report is not branch[-1])):
+                if report.id not in self._contents:  # It was recorded before a restart.
+                    self._contents[report.id] = _content(self.history.snapshot(report.id, arrays=False))
+                if self._contents[report.id] == content:
+                    return report
+        return None
+
+    def _go_back_for(self, save: Candidate, snapshot: Snapshot) -> None:
+        """A follower sees a trainer resume from an earlier save, or write one anew."""
+        branch, head = self.history.branch, self.judge.head
+        earlier, self._resumes = self._resumes, save.resumes if save.run else self._resumes
+        if save.step is None or not head or not self.history.store:
+            return
+        is_rewritten = (save.step, save.path) == (branch[-1].step, branch[-1].path)
+        if earlier is not None and save.resumes[-1:] > earlier[-1:]:
+            self.judge.resume(next((r.id for r in reversed(branch) if r.step <= save.resumes[-1][1]), None))
+        elif save.step < branch[-1].step or (
+            is_rewritten and (head.damage or head.digests != snapshot.digests)
+        ):
+            self.judge.resume(next((r.id for r in reversed(branch) if r.step < save.step), None))
 
     def _stand_in(self, snapshot: Snapshot, latest: Report | None) -> int:
         """A number for a save whose step is unknown."""
@@ -91,5 +126,15 @@ class FileRun:
 
     def _record(self, judgement: Judgement, copy: Copy | None) -> None:
         self.judge.record(judgement, copy)
+        self._contents[judgement.report.id] = _content(judgement.snapshot)
         if self._on_save and judgement.is_revised:
             self._on_save(judgement.report, judgement.snapshot)
+
+
+def stamp(save: Candidate) -> str:
+    """Its files' sizes and times, in short."""
+    return hashlib.sha256(save.version.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _content(snapshot: Snapshot) -> int:
+    return hash(frozenset(snapshot.digests.items()))

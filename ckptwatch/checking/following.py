@@ -6,15 +6,16 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from ckptwatch import paths
-from ckptwatch.checking import is_history
-from ckptwatch.checking.files import FileRun
-from ckptwatch.checking.listing import Candidate, Listing, version_of
-from ckptwatch.errors import UsageError
+from ckptwatch.checking.files import FileRun, stamp
+from ckptwatch.checking.listing import Listing, holds_saves, version_of
+from ckptwatch.checking.sorting import Candidate
+from ckptwatch.checkpoint.file import File
+from ckptwatch.errors import CheckpointError, UsageError
 from ckptwatch.findings import Report
-from ckptwatch.history import FOLLOWER_FOLDER_NAME, History, open_history
-from ckptwatch.history.files import signature
+from ckptwatch.history import FOLLOWER_FOLDER_NAME, History, find_runs
 from ckptwatch.policy import Policy, load_policy
 from ckptwatch.snapshot import Snapshot
 
@@ -24,39 +25,59 @@ _QUIET = 1.0
 """Seconds for which a save must have been unchanged before it is read."""
 _OVERTAKEN = 10.0
 """The same before it counts as damaged, once a later save is complete."""
+_SEARCH_PAUSE = 20
+"""How many times longer than a search for histories took to wait before the next."""
 
 
 def follow(
     folder: str, policy: Policy | None, on_save: OnSave, *, run: str | None, key: str | None, settle: float
 ) -> Iterator[tuple[History | None, bool]]:
     """After each look at the folder: the history, once there is one, and whether a save is being waited for."""
+    listing, next_search = Listing(folder, run, key), 0.0
+    recorded: _Reader | None = None
+    follower: _Follower | None = None
     while True:
-        if (
-            paths.stat(folder)
-            and is_history(folder)
-            and not paths.stat(paths.join(folder, FOLLOWER_FOLDER_NAME))
-        ):
-            if policy is not None:
-                raise UsageError(
-                    "--follow shows a history's recorded verdicts. For a policy, name the checkpoints' folder."
-                )
-            yield from _follow_history(open_history(folder, run), on_save)
-        listing = Listing(folder, run, key)
-        if listing.saves:
+        # A history may appear after the first file, and a restarted trainer logs to a new folder.
+        if (start := time.monotonic()) >= next_search:
+            recorded = _find_history(folder, run, recorded, is_wanted=policy is None or follower is None)
+            next_search = start + _SEARCH_PAUSE * (time.monotonic() - start)
+        if recorded and policy is not None:
+            raise UsageError(
+                "--follow shows a history's recorded verdicts. For a policy, name the checkpoints' folder."
+            )
+        if recorded:
+            yield recorded.look(on_save), False
+            continue
+        listing.refresh()
+        if listing.saves and (follower is None or follower.name != listing.name):
             follower = _Follower(listing, load_policy(policy), key, on_save, settle)
-            while True:
-                yield follower.look()
-        yield None, False
+        yield follower.look() if follower else (None, False)
 
 
-def _follow_history(history: History, on_save: OnSave) -> Iterator[tuple[History, bool]]:
-    told: dict[str, Report] = {}
-    while True:
-        for report in list(history.refresh().reports.values()):
-            if told.get(report.id) != report:
-                told[report.id] = report
-                on_save(report, history.snapshot(report.id))
-        yield history, False
+def _find_history(folder: str, run: str | None, known: _Reader | None, is_wanted: bool) -> _Reader | None:
+    runs = find_runs(folder) if is_wanted and (known or not holds_saves(folder)) else {}
+    name = next((name for name in runs if run in (None, name, name[-6:])), None)
+    if name is None:
+        return known
+    if not known or (known.history.root, known.history.run) != (runs[name], name):
+        known = _Reader(History(runs[name], name), known.told if known else {})
+    known.history.other_runs = [other for other in runs if other != name]
+    return known
+
+
+@dataclass
+class _Reader:
+    """Shows the verdicts as the callback records them."""
+
+    history: History
+    told: dict[str, Report]
+
+    def look(self, on_save: OnSave) -> History:
+        for report in list(self.history.refresh().reports.values()):
+            if self.told.get(report.id) != report:
+                self.told[report.id] = report
+                on_save(report, self.history.snapshot(report.id))
+        return self.history
 
 
 class _Follower:
@@ -65,18 +86,18 @@ class _Follower:
     def __init__(
         self, listing: Listing, policy: Policy, key: str | None, on_save: OnSave, settle: float
     ) -> None:
-        self._listing, self._settle = listing, settle
-        name = hashlib.sha256(f"{listing.name if listing.other_runs else ''}/{key}".encode()).hexdigest()[:6]
+        self._listing, self._settle, self.name = listing, settle, listing.name
+        run = "" if listing.name == paths.name(listing.folder) else listing.name
+        name = hashlib.sha256(os.fsencode(f"{run}/{key}")).hexdigest()[:6]
         history = History(_state_folder(listing.folder), f"follow-{name}").refresh()
         self._run = FileRun(history, policy, key, on_save)
         if history.branch:
             self._run.judge.resume(history.branch[-1].id)
         self._since: dict[str, tuple[str, float]] = {}
-        self._done: dict[str, str] = {}
+        self._done = {copy.path: copy.version for copies in history.copies.values() for copy in copies}
         self._doubted: dict[str, str] = {}
 
     def look(self) -> tuple[History, bool]:
-        self._listing.refresh()
         self._run.history.other_runs = self._listing.other_runs
         saves, now = self._listing.saves, time.monotonic()
         self._since = {
@@ -86,26 +107,19 @@ class _Follower:
             for save in saves
         }
         for index, save in enumerate(saves):
-            if self._done.get(save.path) == save.version:
+            if self._done.get(save.path) == stamp(save):
                 continue
             quiet = now - self._since[save.path][1]
             is_overtaken = any(later.modified > save.modified for later in saves[index + 1 :])
             patience = min(self._settle, _OVERTAKEN) if is_overtaken else self._settle
             if not self._take(save, quiet, patience):
                 return self._run.history, True  # Later saves wait their turn, so that the order holds.
-            self._done[save.path] = save.version
+            self._done[save.path] = stamp(save)
         return self._run.history, False
 
     def _take(self, save: Candidate, quiet: float, patience: float) -> bool:
         """False if the save may still be being written."""
         history = self._run.history
-        found = signature(save.path)
-        if any(
-            copy.signature == found and paths.name(copy.path) == paths.name(save.path)
-            for copies in history.copies.values()
-            for copy in copies
-        ):
-            return True
         is_early = quiet < patience
         if quiet < _QUIET or (
             is_early and (self._doubted.get(save.path) == save.version or _lacks_state(save.path))
@@ -123,11 +137,29 @@ class _Follower:
                 return False
             if any(r.path == save.path and (r.time or 0) > save.modified for r in history.reports.values()):
                 return True  # Flagged before a restart.
-        if save.step is not None and history.branch and save.step < history.branch[-1].step:
-            # The trainer has resumed from an earlier save.
-            earlier = (report.id for report in reversed(history.branch) if report.step < save.step)
-            self._run.judge.resume(next(earlier, None))
+        elif is_early and self._may_be_unfilled(save, snapshot):
+            self._doubted[save.path] = save.version
+            return False
         self._run.add(save, snapshot, logger_step)
+        return True
+
+    def _may_be_unfilled(self, save: Candidate, snapshot: Snapshot) -> bool:
+        """A writer may set a file's size first. Safetensors has no checksum, so the rest reads as zeros."""
+        if not _ends_in_zeros(save.path):
+            return False
+        report = self._run.judge.assess(snapshot, save.path).report
+        return report.verdict != "ok" and not report.non_finite
+
+
+def _ends_in_zeros(path: str) -> bool:
+    entry = paths.stat(path)
+    files = paths.files_under(path) if entry and entry.is_dir else filter(None, [entry])
+    try:
+        return any(
+            file.path.endswith(".safetensors") and not any(File(file).read(max(file.size - 16, 0), 16))
+            for file in files
+        )
+    except (OSError, CheckpointError):
         return True
 
 

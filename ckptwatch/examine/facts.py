@@ -89,6 +89,12 @@ def callback_states(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     return {str(key): state for key, state in pairs if isinstance(state, dict)}
 
 
+def resumes(state: dict[str, Any]) -> tuple[tuple[float, float], ...]:
+    """From the callback's state: the time and the step of each resume that led to this save."""
+    pairs = (list(map(finite, _list(pair))) for pair in _list(state.get("resumes")))
+    return tuple((pair[0] or 0, pair[1] or 0) for pair in pairs if len(pair) == 2)
+
+
 def finite(value: Any) -> float | None:
     number = scalar(value)
     return number if number is not None and math.isfinite(number) else None

@@ -26,6 +26,8 @@ class Copy:
     """It holds the optimizer too, so training can resume from it."""
     relative: str | None = None
     """From the history folder, for when the two are moved together."""
+    version: str | None = None
+    """By this a follower knows that the file has not been written since, which samples cannot prove."""
 
     def anchored(self, root: str | None) -> Copy:
         if root is None or paths.is_url(root) or paths.is_url(self.path):
@@ -34,6 +36,10 @@ class Copy:
             return replace(self, relative=os.path.relpath(self.path, root))
         except ValueError:  # On another drive.
             return self
+
+    def as_kept(self, report: Report) -> Copy:
+        relative = self.relative and kept_path(report, self.relative)
+        return replace(self, path=kept_path(report, self.path), relative=relative)
 
     def places(self, root: str | None) -> list[str]:
         if root is None or paths.is_url(root) or self.relative is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ckptwatch import paths
@@ -12,6 +13,8 @@ from ckptwatch.history.files import Copy, kept_path, signature
 from ckptwatch.history.store import Record, Store
 from ckptwatch.names import listing
 from ckptwatch.snapshot import Snapshot
+
+Signer = Callable[[str], str | None]
 
 
 class History:
@@ -81,13 +84,13 @@ class History:
         nearest = listing([str(s) for s in sorted(steps[:8]) + steps[8:]], 8)
         raise HistoryError(f"The run has no save at step {step}. The nearest are {nearest}.")
 
-    def files_of(self, report: Report) -> Iterator[tuple[str, Copy]]:
+    def files_of(self, report: Report, sign: Signer | None = None) -> Iterator[tuple[str, Copy]]:
         """The files that still hold the save; full ones first, and kept ones after the user's own."""
         for is_full in (True, False):
             copies = [copy for copy in self.copies.get(report.id, ()) if copy.full == is_full]
             places = [(place, copy) for copy in copies for place in copy.places(self.root)]
             for place, copy in (*places, *((kept_path(report, place), copy) for place, copy in places)):
-                if signature(place) == copy.signature:
+                if (sign or signature)(place) == copy.signature:
                     yield place, copy
 
     def good(self) -> Iterator[Report]:
@@ -101,7 +104,8 @@ class History:
 
     def on_disk(self, reports: Iterable[Report]) -> SavedFile | None:
         """The first of them that a file still holds."""
-        return next((SavedFile(r.step, path) for r in reports for path, _ in self.files_of(r)), None)
+        sign = functools.cache(signature)  # Each save of a long run may have been written to one path.
+        return next((SavedFile(r.step, path) for r in reports for path, _ in self.files_of(r, sign)), None)
 
     def summary(self) -> RunReport:
         current = {report.id for report in self.branch}
@@ -167,6 +171,9 @@ class History:
         # Where an overwrite leaves the samples as they were, the later save has the file.
         key = paths.normal(copy.path), copy.signature
         if earlier := self._holders.get(key):
-            self.copies[earlier] = [c for c in self.copies[earlier] if (c.path, c.signature) != key]
+            held = self.copies[earlier]
+            self.copies[earlier] = [c for c in held if (c.path, c.signature) != key]
+            if earlier != save:
+                self.copies[earlier].append(copy.as_kept(self.reports[earlier]))
         self._holders[key] = save
         self.copies.setdefault(save, []).append(copy)

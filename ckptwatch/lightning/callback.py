@@ -124,16 +124,19 @@ class CkptWatch(_Callback):
         self._loaded = dict(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._loaded = {}
+        self._loaded, self._is_starting = {}, stage == "fit"
+        earlier: Any = install(trainer.strategy, "save_checkpoint", functools.partial(self._on_save, trainer))
+        install(trainer.strategy, "remove_checkpoint", functools.partial(self._on_remove, trainer))
+        if earlier and stage != "fit" and not self._session:
+            # `configure_callbacks` makes a new callback for `test`, but a later save belongs to the run.
+            self._session, self._first = earlier.func.__self__._session, earlier.func.__self__._first
         root = self._dirpath or paths.join(
             paths.normal(trainer.log_dir or trainer.default_root_dir), FOLDER_NAME
         )
-        if self._session and self._session.trainer is trainer:
-            self._planned = self._session.history
+        if session := self._session_of(trainer):
+            self._planned = session.history
         else:
             self._planned = History(*trainer.strategy.broadcast((root, new_run_id())))
-        install(trainer.strategy, "save_checkpoint", functools.partial(self._on_save, trainer))
-        install(trainer.strategy, "remove_checkpoint", functools.partial(self._on_remove, trainer))
         with self._failures.guard("compile its kernels"):
             native.load()  # Here, since a dataloader worker forked during a compile would hang.
 
@@ -147,9 +150,6 @@ class CkptWatch(_Callback):
                 raise
             except Exception as error:
                 self._failures.note("capture activations", error)
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._is_starting = True
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         session = self._current(trainer)
@@ -199,10 +199,9 @@ class CkptWatch(_Callback):
             self._current(trainer).at_boundary()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if not self._session or self._session.trainer is not trainer:
-            return
-        self._session.finish()
-        if not self._session.saves and trainer.is_global_zero:
+        if session := self._session_of(trainer):
+            session.finish()
+        if session and not session.saves and trainer.is_global_zero:
             say(f"this run saved no checkpoint, so nothing was checked. {preparing.why_no_saves(trainer)}")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -222,28 +221,33 @@ class CkptWatch(_Callback):
         if preparing.is_temporary(path) or not isinstance(checkpoint, dict) or self not in trainer.callbacks:
             write(None)
         else:
-            self._current(trainer).save(checkpoint, path, write)
+            # A hook may save before Lightning has restored the step of a resumed run.
+            self._current(trainer, may_start=trainer.global_step > 0).save(checkpoint, path, write)
 
     def _on_remove(self, trainer: Any, method: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         remove = functools.partial(method, filepath, *args, **kwargs)
-        if self._session and self._session.trainer is trainer:
-            self._session.remove(paths.normal(str(filepath)), remove)
+        if session := self._session_of(trainer):
+            session.remove(paths.normal(str(filepath)), remove)
         else:
             remove()
 
-    def _current(self, trainer: Any) -> Session:
-        """The run begins after every `on_train_start`, so that it sees what those hooks did to the weights."""
-        session = self._session if self._session and self._session.trainer is trainer else None
-        if session and not self._is_starting:
+    def _session_of(self, trainer: Any) -> Session | None:
+        return self._session if self._session and self._session.trainer is trainer else None
+
+    def _current(self, trainer: Any, may_start: bool = True) -> Session:
+        """A `fit` begins as late as it can, so that it sees what `on_train_start` hooks did to the weights."""
+        session, is_starting = self._session_of(trainer), self._is_starting and may_start
+        if session and not is_starting:
             return session
         assert self._planned is not None
-        resumed = (
-            self._is_starting and trainer.ckpt_path and not preparing.is_temporary(str(trainer.ckpt_path))
-        )
-        resume = Resume(paths.normal(str(trainer.ckpt_path)), self._loaded) if resumed else None
-        is_restart = session is not None and trainer.global_step < session.last_step
-        self._is_starting, self._loaded = False, {}
-        if session and not resume and not is_restart:
+        resume = None
+        if is_starting:
+            if trainer.ckpt_path and not preparing.is_temporary(str(trainer.ckpt_path)):
+                resume = Resume(paths.normal(str(trainer.ckpt_path)), self._loaded)
+            self._is_starting, self._loaded = False, {}
+        is_same_model = session and session.module() is trainer.lightning_module
+        if session and is_same_model and not resume and trainer.global_step >= session.last_step:
+            session.has_ended = False
             return session
         run = resume.run if resume else None
         run = run or (trainer.strategy.broadcast(new_run_id()) if session else self._planned.run)

@@ -26,14 +26,16 @@ class Hook:
         return {**vars(self), "listener": None}
 
 
-def install(owner: Any, name: str, listener: Callable[..., Any]) -> None:
+def install(owner: Any, name: str, listener: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Returns the listener that this one takes over from."""
     hook = vars(owner).get(name)
     while hook is not None and not isinstance(hook, Hook):
         hook = getattr(hook, "__wrapped__", None)
     if hook is None:
         setattr(owner, name, Hook(owner, name, listener))
-    else:
-        hook.listener = listener
+        return None
+    earlier, hook.listener = hook.listener, listener
+    return earlier
 
 
 def defined_by(owner: Any, name: str) -> str | None:

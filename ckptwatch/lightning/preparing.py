@@ -26,9 +26,7 @@ def is_training(trainer: Any) -> bool:
     return bool(trainer.state.status == "running" and trainer.state.fn == "fit")
 
 
-def blank_save(
-    trainer: Any, content: dict[str, Any], path: str, logger_step: int, is_emergency: bool
-) -> Save:
+def blank_save(trainer: Any, content: dict[str, Any], path: str, logger_step: int, is_detached: bool) -> Save:
     step, epoch = content.get("global_step"), content.get("epoch")
     return Save(
         path,
@@ -36,7 +34,7 @@ def blank_save(
         epoch if isinstance(epoch, int) else trainer.current_epoch,
         logger_step,
         ranks.threads(trainer),
-        is_detached=is_emergency or not is_training(trainer),
+        is_detached=is_detached,
         is_sharded=ranks.is_sharded(content.get("state_dict")),
         has_placeholders=ranks.hides_parameters(trainer.strategy),
         averaged=any(is_a(callback, "WeightAveraging") for callback in trainer.callbacks),

@@ -51,11 +51,23 @@ class Recorder:
         """Verdicts that the training thread has yet to announce, each after `Save.is_detached`."""
         self._policy, self._failures, self._patterns = policy, failures, weights
         self._weights = StepFolders(paths.join(history.root, "weights"), history.run, policy.weights.keep)
+        self._redirected: dict[str, str] = {}
 
     def threatened(self, path: str) -> list[Report]:
         with self._failures.guard("look for the last good save"), self.lock:
-            return self.keeper.threatened(path) if self.keeper else []
+            return self.keeper.threatened(self._redirected.get(path, path)) if self.keeper else []
         return []
+
+    def redirect(self, save: Save, path: str) -> None:
+        """A plugin writes the save there, while Lightning goes on using its own name for it."""
+        if path != save.path:
+            self._redirected[save.path], save.path = path, path
+
+    def skip(self, save: Save, reason: str) -> None:
+        """Record a save that could not be looked at."""
+        with self._failures.guard("record a save"), self.lock:
+            judgement = self.judge.record_failure(self._assess(save, reason), None, reason)
+            self.outbox.append((save.is_detached, judgement))
 
     def write(
         self,
@@ -71,6 +83,8 @@ class Recorder:
         if threatened and writer == "stock" and self._write_aside(save, scan, write, threatened):
             return
         before = None
+        if threatened:
+            self.redirect(save, self._redirected.get(save.path, save.path))
         with contextlib.suppress(Exception):
             before = paths.stat(save.path)
         if threatened:
@@ -85,7 +99,7 @@ class Recorder:
         damage: list[Damage] = []
         with self._failures.guard("confirm that a save landed"):
             if writer != "stock" and not paths.stat(save.path):
-                save.path = renamed_by_plugin(save.path) or save.path
+                self.redirect(save, renamed_by_plugin(save.path) or save.path)
             if writer != "foreign":
                 damage = damage_at(save.path, None if self._is_rewritten(save, snapshot) else before)
         self._conclude(save, scan, self._record(save, scan, snapshot, damage, save.path))
@@ -93,7 +107,7 @@ class Recorder:
     def remove(self, path: str, remove: Callable[[], object]) -> None:
         if self.keeper:
             with self._failures.guard("keep the last good save"), self.lock:
-                self.keeper.before_removal(path)
+                self.keeper.before_removal(self._redirected.pop(path, path))
         remove()
 
     def revise(self, snapshot: Snapshot) -> None:
@@ -113,7 +127,7 @@ class Recorder:
                 paths.remove(aside)
                 with scan.beside():
                     write(aside)
-                if os.path.exists(aside) and not damage_at(aside):
+                if self._is_whole(aside):
                     snapshot = self._snapshot(save, scan)
                     with self.lock:
                         judgement = self._record(save, scan, snapshot, [], aside)
@@ -125,6 +139,11 @@ class Recorder:
         finally:
             with contextlib.suppress(OSError):
                 paths.remove(aside)
+
+    def _is_whole(self, path: str) -> bool:
+        with self._failures.guard("confirm that a save landed"):
+            return not damage_at(path)
+        return False
 
     def _snapshot(self, save: Save, scan: Scan) -> Snapshot | str:
         """The snapshot, or why there is none."""
@@ -143,8 +162,10 @@ class Recorder:
     def _record(
         self, save: Save, scan: Scan, snapshot: Snapshot | str, damage: list[Damage], written: str
     ) -> Judgement:
-        found = None if damage else signature(written)
-        copy = Copy(save.path, found, scan.is_full) if found else None
+        copy = None
+        with self._failures.guard("confirm that a save landed"):
+            if not damage and (found := signature(written)):
+                copy = Copy(save.path, found, scan.is_full)
         if damage:
             blank = (
                 Snapshot(save.step, save.epoch, not_checked=[snapshot])

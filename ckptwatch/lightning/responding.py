@@ -72,12 +72,14 @@ class Responder:
         recorder = self._recorder
         if recorder is None or not (recorder.outbox or (recorder.keeper and recorder.keeper.news)):
             return
+        news = []
         with self._failures.guard("report a verdict"), recorder.lock:
             has_named_file = False
             while recorder.outbox:
                 is_detached, judgement = recorder.outbox.popleft()
                 if not judgement.is_news:
                     continue
+                news.append(judgement.report)
                 if not is_detached:
                     self._offences.setdefault(self._policy.action_for(judgement.report), judgement.report)
                 has_named_file |= self._announcer.announce(
@@ -91,6 +93,8 @@ class Responder:
                     say(f"kept the save at step {kept.step} as {paths.shown(kept.path)}")
         with self._failures.guard("write to TensorBoard"):
             self.outputs.flush(is_finished)
+        for report in news:
+            self._announcer.pass_on(report)
 
     def _take_offence(self) -> tuple[str | None, str]:
         offences, self._offences = self._offences, {}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptwatch import paths
 from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.dtypes import dtype_named
+from ckptwatch.examine.facts import resumes
 from ckptwatch.examine.measuring import measure, snapshot_of
 from ckptwatch.history import FOLDER_NAME, History, is_run_id
 from ckptwatch.history.files import Copy, signature
@@ -31,6 +33,10 @@ class Resume:
     def run(self) -> str | None:
         return self.state["run"] if is_run_id(self.state.get("run")) else None
 
+    def lineage(self, step: int) -> list[list[float]]:
+        """When and from which step the run was resumed. By this, bare files show which were left behind."""
+        return [*map(list, resumes(self.state)), [time.time(), step]]
+
     def fetch_records(self, history: History) -> None:
         """A resume mostly logs to a new `version_N`, which gets the run's whole past."""
         assert history.store is not None
@@ -52,9 +58,8 @@ class Resume:
         earlier = [report for report in (*history.reports.values(), *history.branch) if report.step <= step]
         judge.resume(max(reversed(earlier), key=lambda report: report.step).id if earlier else None)
         entry = paths.stat(self.path)
-        if (
-            found is None or entry is None or entry.is_dir
-        ):  # The other ranks would wait long for a folder's scan.
+        # The other ranks would wait long for a folder's scan.
+        if found is None or entry is None or entry.is_dir:
             return False
         checkpoint = open_checkpoint(self.path)
         if training:

@@ -33,7 +33,7 @@ class Saver:
         )
         self._queue: deque[Save] = deque()
         """The saves that the async plugin has yet to finish."""
-        self._queue_lock = threading.Lock()
+        self._queue_lock = threading.RLock()  # A signal handler may save while its thread holds this.
 
     @property
     def is_pending(self) -> bool:
@@ -107,25 +107,41 @@ class Saver:
         inner, others = plugin.checkpoint_io, Future[list[Any]]()
         install(inner, "save_checkpoint", functools.partial(self._in_background, _kind_of(inner)))
         save.others = others.result
-        self._queue.append(save)
+        with self._queue_lock:
+            self._queue.append(save)
+        found: list[Any] = []
         try:
             write(None)
-            others.set_result(ranks.gather(None) if together else [])
-        except BaseException:
-            others.set_result([])
-            self.wait()
+            found = ranks.gather(None) if together else []
+        finally:
+            others.set_result(found)
+            try:
+                plugin._executor.submit(self._give_up, save)
+            except (AttributeError, RuntimeError):
+                self._give_up(save)
+
+    def _give_up(self, save: Save) -> None:
+        """Runs after the plugin's turn. A save that never came through must not hold up the removals."""
+        with self._queue_lock:
+            is_unseen = any(other is save for other in self._queue)
+        if is_unseen and self._recorder:
+            self._recorder.skip(save, "the weights: the checkpoint plugin did not pass them on")
             self._finish(save)
-            raise
 
     def _in_background(
         self, writer: str, method: Any, checkpoint: Any, path: Any, *args: Any, **kwargs: Any
     ) -> None:
         with self._queue_lock:
-            save = next((save for save in self._queue if save.path == paths.normal(path)), None)
-        if save is None or self._recorder is None:
+            save = next(iter(self._queue), None)
+        # The plugin works in order. The path may differ: a wrapper can change it, as can a chdir.
+        step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
+        place = paths.normal(str(path))
+        is_expected = save and (save.path == place or (isinstance(step, int) and step == save.step))
+        if save is None or self._recorder is None or not is_expected:
             method(checkpoint, path, *args, **kwargs)
             return
         try:
+            self._recorder.redirect(save, place)
             self._recorder.write(
                 save,
                 Scan(save, checkpoint),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,6 +47,10 @@ class Session:
         self.saves = self.last_step = 0
         self.inherited = 0
         """How many saves the run had before it was resumed."""
+        self.module = weakref.ref(trainer.lightning_module)
+        self.has_ended = False
+        """`on_fit_end` has been called, though the Trainer may still call itself running."""
+        self._resumes = resume.lineage(trainer.global_step) if resume else []
         self._options, self._policy, self._failures = options, options.policy, failures
         self._mismatch: list[str] | None = None
         self._remarks: list[str] = []
@@ -63,7 +68,13 @@ class Session:
             self._rejoin(resume)
 
     def state(self) -> dict[str, Any]:
-        state = {"format": STATE_FORMAT, "run": self.history.run, "history": self.history.root}
+        history = self.history
+        state = {
+            "format": STATE_FORMAT,
+            "run": history.run,
+            "history": history.root,
+            "resumes": self._resumes,
+        }
         with self._failures.guard("store its state in the checkpoint"):
             board = self._responder.outputs.folder if self._recorder else None
             return {**state, "board": board, "logger_step": self.logger_step, **self.tracker.state()}
@@ -74,7 +85,7 @@ class Session:
         if self._recorder is None:
             self.history.refresh()
             return contextlib.nullcontext()
-        if not preparing.is_training(self.trainer):
+        if not self._is_training():
             self._saver.wait()
         return self._recorder.lock
 
@@ -87,7 +98,8 @@ class Session:
             is_emergency = self.trainer.interrupted or paths.name(path).startswith("hpc_ckpt_")
             together = not is_emergency and ranks.are_connected() and is_called_by_trainer(self.trainer)
             is_in_step = together or (not is_emergency and self.trainer.world_size == 1)
-            save = preparing.blank_save(self.trainer, checkpoint, path, self.logger_step, is_emergency)
+            is_detached = is_emergency or not self._is_training()
+            save = preparing.blank_save(self.trainer, checkpoint, path, self.logger_step, is_detached)
             if self.probe and is_in_step:
                 self._capture(self.probe, save)
             self._describe(save, checkpoint, together)
@@ -102,7 +114,7 @@ class Session:
 
     def remove(self, path: str, remove: Callable[[], object]) -> None:
         self._saver.remove(path, remove)
-        if not preparing.is_training(self.trainer):
+        if not self._is_training():
             self._responder.announce(is_finished=True)
 
     def at_boundary(self) -> None:
@@ -113,6 +125,7 @@ class Session:
 
     def finish(self) -> None:
         """At the end of `fit`."""
+        self.has_ended = True
         self._saver.wait()
         if self._recorder and (head := self._recorder.judge.head):
             with self._failures.guard("check last.ckpt"):
@@ -126,6 +139,9 @@ class Session:
         self._responder.announce(is_finished=True)
         self._responder.reset()
 
+    def _is_training(self) -> bool:
+        return not self.has_ended and preparing.is_training(self.trainer)
+
     def _describe(self, save: Save, content: dict[str, Any], together: bool) -> None:
         if save.is_sharded and together and self._options.weights and self._policy.weights.keep:
             with self._failures.guard("export weights"):
@@ -135,6 +151,10 @@ class Session:
         save.resume_mismatch, self._mismatch = self._mismatch, None
         save.not_checked, self._remarks = [*self._remarks, *save.not_checked], []
         with self._failures.guard("read the state of training", save.not_checked):
+            # As after `test(ckpt_path="best")`: these weights are not where training left off.
+            save.reloaded = self.trainer.state.fn != "fit" and (
+                bool(self.trainer.ckpt_path) or self.trainer.lightning_module is not self.module()
+            )
             save.metrics, save.loss = preparing.metrics(self.trainer), self.tracker.loss()
             save.progress, save.training = preparing.progress(self.trainer), self._training()
             if (own_step := save.metrics.get("step")) and own_step.value is not None:
@@ -174,8 +194,9 @@ class Session:
             with self._failures.guard("write to TensorBoard"):
                 self._responder.outputs.catch_up(self.history, resume.state.get("board"))
         self.inherited = self.trainer.strategy.broadcast(len(self.history.reports))
-        if self.probe and self.history.store:
-            self.probe.restore(self.history.store.folder)
+        with self._failures.guard("read the probe's input"):
+            if self.probe and self.history.store:
+                self.probe.restore(self.history.store.folder)
         if ranks.hides_parameters(self.trainer.strategy) or not self._check_restored(is_known):
             self._remarks.append("whether the resume restored every weight")
 

@@ -28,7 +28,12 @@ def write(folder, names):
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
     root = tmp_path_factory.mktemp("faulty")
-    fit(root, At(10, poison), watch := CkptWatch(), ModelCheckpoint(root / "saves", save_top_k=-1, save_last=True))
+    fit(
+        root,
+        At(10, poison),
+        watch := CkptWatch(),
+        ModelCheckpoint(root / "saves", save_top_k=-1, save_last=True),
+    )
     return root, watch
 
 
@@ -36,7 +41,15 @@ def test_the_files_and_the_history_agree(faulty, cli):
     root, watch = faulty
     files, history = (cli("check", folder, "--json") for folder in (root / "saves", watch.dirpath))
     assert files.status == history.status == 1
-    for key in ("schema", "run", "verdict", "first_bad_step", "first_warning_step", "last_good", "last_clean"):
+    for key in (
+        "schema",
+        "run",
+        "verdict",
+        "first_bad_step",
+        "first_warning_step",
+        "last_good",
+        "last_clean",
+    ):
         assert files.json[key] == history.json[key]
     for one, other in zip(files.json["saves"], history.json["saves"], strict=True):
         for key in ("step", "epoch", "verdict", "non_finite", "global_norm", "global_change", "logger_step"):
@@ -127,3 +140,48 @@ def test_nothing_to_check(tmp_path, cli):
 def test_names_stay_text(tmp_path, cli):
     torch.save({"[red]a|b\x1b[2J": torch.full((2, 2), float("nan"))}, tmp_path / "[b]step=1.pt")
     assert r"[red]a|b\x1b[2J" in cli("check", tmp_path).out
+
+
+def test_files_that_a_resume_left_behind_do_not_count(tmp_path):
+    def saving():
+        return ModelCheckpoint(tmp_path / "saves", save_top_k=-1, save_last=True)
+
+    fit(tmp_path, At(10, poison), watch := CkptWatch(), saving(), epochs=5)
+    fit(tmp_path, CkptWatch(), saving(), ckpt_path=watch.last_good.path)
+    run = ckptwatch.check(tmp_path / "saves")
+    assert verdicts(run) == [(4, "ok"), (8, "ok"), (12, "ok"), (16, "ok")]
+    assert ckptwatch.check(tmp_path / "saves", run=run.other_runs[0]).first_bad_step == 12
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.parametrize("saving", [{}, {"save_top_k": -1, "save_last": True}, {"save_last": "link"}])
+def test_lightning_run_twice_into_one_folder(tmp_path, saving, has_times):
+    fit(tmp_path, At(6, poison), ModelCheckpoint(tmp_path / "saves", **saving), epochs=3)
+    fit(tmp_path, ModelCheckpoint(tmp_path / "saves", **saving), epochs=3)
+    for path in () if has_times else (tmp_path / "saves").iterdir():
+        os.utime(path, (0, 0))
+    run = ckptwatch.check(tmp_path / "saves")
+    assert run.verdict == "ok" and run.last_good.step == 12
+    assert ckptwatch.check(tmp_path / "saves", run=run.other_runs[0]).verdict == "error"
+
+
+def test_one_run_s_versioned_names_stay_together(tmp_path):
+    fit(tmp_path, ModelCheckpoint(tmp_path / "saves", filename="model", monitor="step", save_top_k=-1))
+    run = ckptwatch.check(tmp_path / "saves")
+    assert len(run.saves) == 4 and not run.other_runs
+
+
+@pytest.mark.parametrize(("other", "prefix"), [("critic", "d"), ("ema", "g")])
+def test_two_series_are_apart_from_their_first_save(tmp_path, other, prefix):
+    torch.save(weights(10, "g"), tmp_path / "generator_step10.pt")
+    torch.save(
+        {name: value.T * 3 for name, value in weights(10, prefix).items()}, tmp_path / f"{other}_step10.pt"
+    )
+    run = ckptwatch.check(tmp_path)
+    assert verdicts(run) == [(10, "ok")] and len(run.other_runs) == 1
+
+
+def test_a_file_may_vanish_during_the_check(tmp_path):
+    write(tmp_path, {f"step_{step}.pt": step for step in (10, 20, 30)})
+    run = ckptwatch.check(tmp_path, progress=lambda *_: (tmp_path / "step_20.pt").unlink(missing_ok=True))
+    assert verdicts(run) == [(10, "ok"), (30, "ok")]

@@ -1,10 +1,13 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
 import torch
+from safetensors.torch import save, save_file
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import ckptwatch
@@ -18,6 +21,7 @@ from tests.training import verdicts
 @pytest.fixture
 def follower(tmp_path, monkeypatch):
     monkeypatch.setattr(following, "_QUIET", 0)
+    monkeypatch.setattr(following, "_SEARCH_PAUSE", 0)
 
     def start(settle=600.0):
         looks = following.follow(str(tmp_path), None, lambda *_: None, run=None, key=None, settle=settle)
@@ -61,6 +65,56 @@ def test_it_follows_a_history(tmp_path, follower):
         assert look() == verdicts(watcher)
 
 
+def test_it_moves_on_to_a_history_that_appears_and_to_a_newer_one(tmp_path, follower):
+    (tmp_path / "version_0/checkpoints").mkdir(parents=True)
+    write(tmp_path / "version_0/checkpoints", {"step_10.pt": 10})
+    look = follower()
+    assert look() == [(10, "ok")]
+    for version, step in enumerate((20, 30)):
+        Watcher(tmp_path / f"version_{version}/ckptwatch").observe(weights(step), step)
+        assert look() == [(step, "ok")]
+
+
+def test_a_rewrite_that_changes_one_value_is_seen(tmp_path, follower):
+    path, values = tmp_path / "last.safetensors", {"weight": torch.randn(512, 512)}
+    save_file(values, path)
+    look = follower()
+    assert look() == [(0, "ok")]
+    values["weight"][30, 0] = float("nan")
+    save_file(values, path)
+    os.utime(path, (time.time() + 5,) * 2)
+    assert follower()() == [(0, "ok"), (1, "error")]
+
+
+def test_a_copy_of_an_earlier_save_is_no_resume(tmp_path, follower):
+    for step in (10, 20, 30):
+        torch.save({"model": weights(min(step, 20)), "step": step}, tmp_path / f"step_{step}.pt")
+    expected = [(10, "ok"), (20, "ok"), (30, "warning")]
+    assert follower()() == expected
+    shutil.copy(tmp_path / "step_10.pt", tmp_path / "best.pt")
+    (tmp_path / "step_20.pt").rename(tmp_path / "good.pt")
+    assert follower()() == follower()() == expected
+
+
+def test_a_trainer_that_resumes_and_writes_the_bad_save_anew(tmp_path, follower):
+    write(tmp_path, {"step_10.pt": 10, "step_20.pt": float("nan")})
+    look = follower()
+    assert look() == [(10, "ok"), (20, "error")]
+    torch.save(weights(20), tmp_path / "step_20.pt")
+    assert look() == [(10, "ok"), (20, "ok")]
+
+
+def test_a_file_whose_size_is_set_first_is_not_flagged(tmp_path, follower):
+    write(tmp_path, {"step_10.safetensors": 10})
+    look, data = follower(), save(weights(20))
+    (tmp_path / "step_20.safetensors").write_bytes(data[:200].ljust(len(data), b"\0"))
+    assert look() == look() == [(10, "ok")]
+    assert follower(settle=0)()[-1][1] != "ok"
+    (tmp_path / "step_20.safetensors").write_bytes(data)
+    os.utime(tmp_path / "step_20.safetensors", (time.time() + 5,) * 2)
+    assert follower()() == [(10, "ok"), (20, "ok")]
+
+
 def test_timeout_ends_it_by_fail_on(tmp_path, cli):
     write(tmp_path, {"step_10.pt": 1, "step_20.pt": 1})
     ended = cli("check", tmp_path, "--follow", "--timeout", 0, "--json")
@@ -81,7 +135,9 @@ def test_a_live_hugging_face_trainer(tmp_path, cli):
         torch.manual_seed(0)
         model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32))
         data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
-        options = TrainingArguments(tmp_path, max_steps=20, save_steps=5, logging_steps=5, report_to=[], use_cpu=True)
+        options = TrainingArguments(
+            tmp_path, max_steps=20, save_steps=5, logging_steps=5, report_to=[], use_cpu=True
+        )
         trainer = Trainer(model, options, train_dataset=data, callbacks=[Fault()])
         trainer.train()
         seen = json.loads(follow.communicate()[0])
