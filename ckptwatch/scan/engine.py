@@ -23,8 +23,8 @@ from ckptwatch.scan import native, pool
 from ckptwatch.scan.tally import Header, Scanner, Tally, address_of
 from ckptwatch.stats import TensorStats
 
-_PART = 4 * CHUNK
-"""The values of one task. A larger tensor is cut at multiples of this."""
+_PART = 8 * CHUNK
+"""A larger tensor is cut at multiples of this."""
 _BATCH = 256
 """The tensors of one task."""
 _TINY = 4096
@@ -67,7 +67,7 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
     results: dict[int, Result] = {}
     run = _Run(todo)
     workers = 1 if meter.total < CHUNK else threads or pool.default_threads()
-    for finish, values in pool.in_order(run.tasks(), workers):
+    for finish, values in pool.in_order(run.tasks(meter.total, workers), workers):
         results.update(finish())
         meter.advance(values)
     return [
@@ -96,11 +96,13 @@ class _Run:
         self._items, self._buffers = items, _Buffers()
         self._parts: list[Tally] = []
 
-    def tasks(self) -> Iterator[Callable[[], _Done]]:
+    def tasks(self, left: int, threads: int) -> Iterator[Callable[[], _Done]]:
+        """Batches shrink as fewer values are `left`, so that the threads finish together."""
         batches: dict[tuple[DType, bool], list[int]] = defaultdict(list)
         sizes: dict[tuple[DType, bool], int] = defaultdict(int)
         for index, item in self._items.items():
             tensor = item.tensor
+            left -= tensor.numel
             if tensor.numel > _PART or tensor.shard is not None:
                 for start in range(0, max(tensor.numel, 1), _PART):
                     yield functools.partial(self._scan_part, index, start, min(start + _PART, tensor.numel))
@@ -108,7 +110,9 @@ class _Run:
             kind = (tensor.dtype, item.detailed)
             batches[kind].append(index)
             sizes[kind] += tensor.numel
-            if len(batches[kind]) == _BATCH or sizes[kind] >= _PART:
+            if len(batches[kind]) == _BATCH or sizes[kind] >= min(
+                max(left // (2 * threads), CHUNK), 4 * _PART
+            ):
                 del sizes[kind]
                 yield functools.partial(self._scan_batch, batches.pop(kind))
         for batch in batches.values():
@@ -127,7 +131,8 @@ class _Run:
                 if not is_lasting:
                     scanner.add(runs)
                     runs, held = [], []
-        scanner.add(runs)
+        if runs:
+            scanner.add(runs)
         records = scanner.records([item.header for item in items])
         results: dict[int, Result] = dict(zip(indices, records, strict=True))
         return lambda: results, sum(record.numel for record in records)

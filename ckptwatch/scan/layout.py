@@ -79,7 +79,7 @@ WORK = np.dtype(
         ("edges", "f8", PATTERNS + LANES),
         ("tallies", "f8", PATTERNS + LANES),
         ("occupied", "i8"),
-        # Of the open row, as bits: its extremes, and its smallest magnitude above zero, less one.
+        # Of the open row, as bits: its extremes, and a lower bound on its magnitudes other than zero.
         *((name, "i8") for name in ("is_open", "low_key", "high_key", "least", "is_counted")),
     ],
     align=True,

@@ -16,6 +16,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import llvmlite
+from llvmlite import binding as llvm
+
+from ckptwatch.stats import BINS, QUANTILES, SKETCH_SIZE
+
 _ENTRIES = ("add", "describe", "merge")
 _ARGUMENTS = 6
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * _ARGUMENTS)
@@ -50,8 +55,6 @@ class Target(NamedTuple):
 @functools.cache
 def target() -> Target:
     """This processor, unless Numba's variables name another."""
-    from llvmlite import binding as llvm
-
     cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if not cpu and features is None:
         with contextlib.suppress(RuntimeError):
@@ -61,26 +64,34 @@ def target() -> Target:
 
 def load() -> Kernel:
     """Make the first call on the main thread: a child forked while another thread compiles can hang."""
-    with _loading if not _load.cache_info().currsize else contextlib.nullcontext():
+    if _load.cache_info().currsize:  # Without the lock, which a forked child could find held.
+        return _load()
+    with _loading:
         return _load()
 
 
 @functools.cache
 def _load() -> Kernel:
-    files = [folder / f"kernel-{_version()}.bin" for folder in _cache_folders()]
+    name = f"kernel-{_version()}.bin"
+    files = [folder / name for folder in _cache_folders()]
     code = next(filter(None, map(_read, files)), None)
     if code is None:
         functions = _compile()
         code = _detach(functions)
         if code is None:
-            return Kernel(*(_CALL(function.address) for function in functions), functions)  # type: ignore[call-arg]
-        any(_write(file, code) for file in files)
-    from llvmlite import binding as llvm
-
+            return _kernel([function.address for function in functions], functions)
+        for file in files:
+            if _write(file, code):
+                break
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return Kernel(*(_CALL(engine.get_function_address(f"ckptwatch_{name}")) for name in _ENTRIES), engine)  # type: ignore[call-arg]
+    return _kernel([engine.get_function_address(f"ckptwatch_{name}") for name in _ENTRIES], engine)
+
+
+def _kernel(addresses: list[int], owner: Any) -> Kernel:
+    add, describe, merge = map(_CALL, addresses)
+    return Kernel(add, describe, merge, owner)
 
 
 def _cache_folders() -> Iterator[Path]:
@@ -93,14 +104,9 @@ def _cache_folders() -> Iterator[Path]:
         yield Path(user, "ckptwatch")
 
 
-@functools.cache
 def _version() -> str:
     """Changes with the processor, with LLVM, and with any file that the kernel is built from."""
-    import llvmlite
-
     sources = [*sorted(_HERE.glob("kernel/*.py")), _HERE / "layout.py", _HERE / "native.py"]
-    from ckptwatch.stats import BINS, QUANTILES, SKETCH_SIZE
-
     facts = repr((target(), llvmlite.__version__, sys.maxsize, BINS, QUANTILES, SKETCH_SIZE)).encode()
     return hashlib.sha256(b"".join([facts, *(path.read_bytes() for path in sources)])).hexdigest()[:24]
 
@@ -128,8 +134,6 @@ def _write(file: Path, code: bytes) -> bool:
 
 
 def _machine() -> Any:
-    from llvmlite import binding as llvm
-
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, cpu, features = target()
@@ -153,8 +157,6 @@ def _compile() -> list[Any]:
 
 def _detach(functions: list[Any]) -> bytes | None:
     """An object file of the functions, or None if they call into Numba, as under NUMBA_BOUNDSCHECK."""
-    from llvmlite import binding as llvm
-
     linked = llvm.parse_assembly("")
     for name, function in zip(_ENTRIES, functions, strict=True):
         module = llvm.parse_assembly(function.inspect_llvm())

@@ -63,7 +63,7 @@ class Scanner:
 
     def add(self, runs: Any) -> None:
         """Each run is the fields of a `layout.RUN`. Those of one row follow each other."""
-        table = np.array(runs, np.int64, order="C").reshape(-1, len(layout.RUN))
+        table = np.array(runs, np.int64, order="C")
         if self._is_complex:
             table *= (1, 2, 2, 1, 2)
         details = 0 if self._details is None else address_of(self._details)

@@ -1,13 +1,17 @@
 import itertools
 import math
+import threading
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.checkpoint.live import wrap
-from ckptwatch.checkpoint.tensor import Shard
+from ckptwatch.checkpoint.tensor import ArrayTensor, Shard
 from ckptwatch.errors import CancelledError
 from ckptwatch.progress import Meter
 from ckptwatch.scan import pool
@@ -79,6 +83,27 @@ def test_every_bit_pattern_of_a_small_float_with_exact_quantiles(dtype):
     assert list(got.quantiles) == list(exact)
 
 
+@pytest.mark.parametrize("size", [3, 1000, 70_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["positive", "negative", "zeros", "nearly constant", "growing", "holes"])
+def test_signs_and_scales_in_each_float_type(kind, dtype, size):
+    noise, info = torch.rand(size, generator=torch.Generator().manual_seed(0)).double(), torch.finfo(dtype)
+    values = {
+        "positive": noise + 1,
+        "negative": -noise - 1,
+        "zeros": (noise - 0.5) * (noise * 100 % 1 < 0.5),
+        "nearly constant": 1 + info.eps * (noise > 0.9),
+        "growing": torch.linspace(math.log2(info.tiny) - 5, math.log2(info.max) - 9, size).double().exp2(),
+        "holes": torch.where(noise < 0.8, noise - 0.4, noise * 10 // 1 % 2 / 0),
+    }[kind].to(dtype)
+    detailed, _ = assert_matches_oracle(values)
+    plain = scan([Item("t", wrap(values), detailed=False)])[0]
+    assert (plain.sketch, plain.histogram, plain.quantiles) == (None, None, None)
+    assert (plain.digest, plain.mantissa_bits) == (detailed.digest, detailed.mantissa_bits)
+    for name in SCALARS[:-2]:
+        assert getattr(plain, name) == pytest.approx(getattr(detailed, name), rel=1e-9, abs=0), name
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_extremes_are_exact(dtype):
     info = np.iinfo(dtype)
@@ -140,12 +165,55 @@ def test_any_cut_into_rows_and_columns_merges_to_the_whole(seed):
 
 def test_results_do_not_depend_on_threads_or_neighbours():
     torch.manual_seed(0)
-    tensors = [torch.randn(size) for size in (3_000_001, 5, 70_000, 1000, *range(1, 600))]
+    tensors = [torch.randn(size) for size in (17_000_001, 5, 70_000, 1000, *range(1, 600))]
     items = [Item(str(i), wrap(tensor)) for i, tensor in enumerate(tensors)]
     for one, many, tensor in zip(scan(items, threads=1), scan(items, threads=5), tensors[:8], strict=False):
         for other in (many, stats_of(tensor)):
             assert [getattr(one, name) for name in SCALARS] == [getattr(other, name) for name in SCALARS]
             assert one.sketch.tolist() == other.sketch.tolist()
+
+
+def test_a_file_gives_the_same_as_memory(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"large": 9_000_001, "middling": 1_500_000, "none": 0, "small": 5000, "tiny": 3, "wee": 9}
+    tensors = {
+        f"{n}.{d}": torch.randn(s).to(d) for n, s in sizes.items() for d in (torch.float32, torch.half)
+    }
+    save_file(tensors, tmp_path / "a.safetensors")
+    stored = open_checkpoint(tmp_path / "a.safetensors").tensors
+    for got, tensor in zip(
+        scan([Item("t", stored[name]) for name in tensors]), tensors.values(), strict=True
+    ):
+        expected = stats_of(tensor)
+        assert (got.to_dict(), got.sketch.tolist()) == (expected.to_dict(), expected.sketch.tolist())
+    assert_matches_oracle(tensors["large.torch.float16"])
+
+
+@pytest.mark.parametrize("shard", [None, Shard((1 << 20, 128), (0, 64))])
+def test_memory_is_bounded(shard):
+    tensor = ArrayTensor(np.broadcast_to(np.arange(64, dtype=np.float32), (1 << 20, 64)))
+    tensor.shard = shard
+    stats_of(torch.ones(1))
+    tracemalloc.start()
+    scan([Item("t", tensor)], threads=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < tensor.nbytes / 8
+
+
+def test_a_failed_read_is_raised_and_leaves_no_thread():
+    class Failing(ArrayTensor):
+        def read(self, start, count, scratch):
+            if start:
+                raise OSError("gone")
+            return super().read(start, count, scratch)
+
+    bad = Failing(np.broadcast_to(np.float16(1), (3 << 20,)))
+    items = [Item("t", t) for _ in range(4) for t in (bad, ArrayTensor(np.ones(1 << 21, np.uint8)))]
+    before = threading.active_count()
+    with pytest.raises(OSError, match="gone"):
+        scan(items, threads=2)
+    assert threading.active_count() == before
 
 
 @pytest.mark.parametrize("change", ["dense", "rank one", "one column", "few rows"])
@@ -208,3 +276,10 @@ def test_threads_respect_affinity_and_other_ranks(monkeypatch, allowed, ranks, t
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(allowed), raising=False)
     assert pool.default_threads(ranks) == threads
+
+
+def test_threads_follow_torchruns_count_of_local_ranks(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert pool.default_threads() == 2

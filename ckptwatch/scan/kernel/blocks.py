@@ -117,7 +117,7 @@ def _add_moments(values: ndarray, factor: float, row: Any) -> None:
 @inline
 def unit_above(magnitude: float) -> float:
     """The next power of two, within 2^±1000."""
-    exponent = min(max((np.float64(magnitude).view(np.int64) >> 52) + 1, 23), 2023)
+    exponent = min(max(int(np.float64(magnitude).view(np.int64) >> 52) + 1, 23), 2023)
     return np.int64(exponent << 52).view(np.float64)
 
 
@@ -156,21 +156,30 @@ def _adder(signed: Any, unsigned: Any, real: Any) -> Callable[..., None]:
             dense[u64(bits[j]) >> u64(shift)] += u32(1)
 
     @inline
+    def count_zeros(bits: ndarray, row: Any) -> Any:
+        """Returns a bound on the other magnitudes, from below."""
+        least, zeros = unsigned(mask), signed(0)
+        for j in range(len(bits)):
+            magnitude = signed(bits[j] & mask)
+            least = min(least, unsigned(magnitude - 1))  # Zero wraps around, and so doesn't count.
+            zeros = signed(zeros + (magnitude == 0))
+        row.zeros += zeros
+        return signed(least)
+
+    @inline
     def add_finite(values: ndarray, lane: int, job: Any, work: Any, row: Any) -> bool:
         """False, with nothing added, if a value is not finite."""
         bits = array_at(values.ctypes.data, len(values), signed)
-        low, high, least, zeros, used = mask, signed(-mask), unsigned(mask), signed(0), signed(0)
+        most, farthest, least, used = signed(~mask), unsigned(0), mask, signed(0)
         for j in range(len(bits)):
-            magnitude = signed(bits[j] & mask)
-            key = signed(bits[j] ^ ((bits[j] >> top) & mask))  # Ordered as the floats are.
-            low, high = min(low, key), max(high, key)
-            least = min(least, unsigned(magnitude - 1))  # Zero wraps around, and so doesn't count.
-            zeros, used = signed(zeros + (magnitude == 0)), signed(used | bits[j])
+            most, farthest = max(most, bits[j]), max(farthest, unsigned(bits[j]))
+            least, used = min(least, signed(bits[j] & mask)), signed(used | bits[j])
+        # Keys, ordered as the floats are. Where a sign is absent, the least magnitude is that extreme.
+        low, high = ~(signed(farthest) & mask) if used < 0 else least, most if most >= 0 else ~least
         if high >= infinity or low <= ~infinity:
             return False
         work.low_key, work.high_key = min(work.low_key, low), max(work.high_key, high)
-        work.least = min(work.least, np.int64(least))
-        row.zeros += zeros
+        work.least = min(work.least, least or count_zeros(bits, row))
         row.used_bits |= used
         if not is_narrow:
             _raise_unit(np.int64(max(high, ~low)).view(np.float64), work, row)

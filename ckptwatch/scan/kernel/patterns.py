@@ -55,9 +55,9 @@ def _drain_group(work: Any, group: int, reversal: int, written: int) -> int:
 
 
 @summing
-def _weighted_sums(edges: ndarray, tallies: ndarray) -> tuple[float, float, float, float, int]:
+def _weighted_sums(edges: ndarray, tallies: ndarray) -> tuple[float, float, float, float, Any]:
     count = total = magnitudes = zeros = 0.0
-    used = 0
+    used = np.int64(0)
     for j in range(len(edges)):
         count += tallies[j]
         total += tallies[j] * edges[j]

@@ -175,6 +175,6 @@ def _end_counted(work: Any, row: Any, decoder: int, table: ndarray) -> None:
     patterns.drain(work, 0x8000, 0, infinity - 1, infinity - 1)
     edges = work.edges[: work.occupied]
     for j in range(len(edges)):
-        pattern = u64(np.int64(edges[j]))
-        edges[j] = table[pattern] if decoder == FLOAT16 else patterns.as_float(np.int64(pattern) << 16, False)
+        bits = int(edges[j])
+        edges[j] = table[u64(bits)] if decoder == FLOAT16 else patterns.as_float(bits << 16, False)
     patterns.summarise(edges, work.tallies[: work.occupied], row)

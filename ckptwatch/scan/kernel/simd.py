@@ -57,7 +57,7 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.load(
-            _pointer(context, builder, array, *values[:2], context.get_value_type(kind)), align=1
+            _pointer(context, builder, array, values[0], values[1], context.get_value_type(kind)), align=1
         )
 
     return kind(array, types.intp, lanes), generate
@@ -66,7 +66,9 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        builder.store(values[2], _pointer(context, builder, array, *values[:2], values[2].type), align=1)
+        builder.store(
+            values[2], _pointer(context, builder, array, values[0], values[1], values[2].type), align=1
+        )
 
     return types.void(array, types.intp, vector), generate
 
