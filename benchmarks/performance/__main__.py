@@ -1,13 +1,11 @@
-"""Measure speed and memory, and print the tables of docs/performance.md. The memory rows need 30 GB of disk."""
+"""Measure speed and memory, and print the tables of docs/performance.md. The memory rows need 30 GB."""
 
 import argparse
-import logging
 import platform
 import re
 import sys
 import tempfile
 import time
-import warnings
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
@@ -23,12 +21,6 @@ PER_MODEL = {
     "steps": saving.steps,
 }
 ROWS = [*PER_MODEL, "long-run", "memory"]
-
-# Out here, so that it also holds in the process of the long run.
-logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-logging.getLogger("lightning_fabric").setLevel(logging.ERROR)
-logging.getLogger("ckptwatch").setLevel(logging.ERROR)
-warnings.simplefilter("ignore")
 
 
 def measure(options):

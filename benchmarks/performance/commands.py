@@ -1,5 +1,6 @@
 """Whole processes: their time and their peak memory."""
 
+import compileall
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+import ckptwatch
 from benchmarks.performance import plain
 from benchmarks.performance.timing import Cell, Line, medians, ratio
 
@@ -38,10 +40,11 @@ def commands(name, model, folder, repeats):
         "torch": lambda: _run(sys.executable, "-c", "import torch"),
         "summary": lambda: _run(*CKPTWATCH, "summary", path),
     }
+    compileall.compile_dir(os.path.dirname(ckptwatch.__file__), quiet=2)  # As pip does, and did for torch.
     contestants["inspect"]()  # Compiles the kernel, if need be.
     times = medians(contestants, repeats)
     yield ratio(INSPECT, times["plain"], times["inspect"])
-    yield ratio(SUMMARY, times["torch"], times["summary"], is_exempt=len(model.state_dict()) > 10_000)
+    yield ratio(SUMMARY, times["torch"], times["summary"])
 
 
 def memory(folder):

@@ -1,6 +1,8 @@
 """The models, and a Trainer for them."""
 
+import logging
 import os
+import warnings
 
 import pytorch_lightning as pl
 import torch
@@ -69,6 +71,8 @@ class Module(pl.LightningModule):
 
 
 def trainer(folder, steps, callbacks=(), plugin=None):
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     return pl.Trainer(
         accelerator="cpu",
         max_steps=steps,

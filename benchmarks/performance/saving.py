@@ -61,7 +61,7 @@ class Duel(pl.Callback):
 
 def save(name, model, folder, repeats):
     module, is_exempt = models.Module(model), name == models.SMALL
-    saves = 1 + (repeats if is_exempt else 2 * repeats)
+    saves = 2 if is_exempt else 3 + repeats
     gc.collect()
     yield ratio(BLOCKING, *Duel(module, folder).run(saves).medians(), is_exempt)
     if not is_exempt:
@@ -71,7 +71,7 @@ def save(name, model, folder, repeats):
 
 
 def overwrite(name, model, folder, repeats):
-    if name != models.SMALL:
+    if name == "float32":  # One model shows the cost, and these saves are slow.
         module = models.Module(model)
         yield ratio(ASIDE, *Duel(module, folder, overwrites=True).run(1 + repeats).medians())
         yield ratio(FIRST, *Duel(module, folder, CustomIO, overwrites=True).run(1 + repeats).medians())
