@@ -55,7 +55,7 @@ def machine():
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning", "numba"))
     processor = named[1] if named else platform.machine()
-    return f"{processor}, {default_threads()} cores, no GPU used; Python {platform.python_version()}, {packages}."
+    return f"{processor}, {default_threads()} cores, no GPU; Python {platform.python_version()}, {packages}."
 
 
 def main():

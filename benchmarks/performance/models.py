@@ -50,7 +50,7 @@ def mlp():
 
 
 class Module(pl.LightningModule):
-    """Trains with Adam. Most processors are too slow in 16 bits for a real batch, so the loss is a penalty."""
+    """Trains with Adam. Most processors are too slow for a batch in 16 bits, so the loss is a penalty."""
 
     def __init__(self, model):
         super().__init__()
