@@ -154,6 +154,7 @@ class Tracker:
                 groups[f"{number}/{index}"] = replace(found, uncleared=int(self._clearing[number].steps))
                 homes.update({id(p): f"{number}/{index}" for p in group["params"] if id(p) not in homes})
         buffers = frozenset(name for name, _ in module.named_buffers(remove_duplicate=False))
+        renormed = {id(getattr(m, "weight", None)) for m in module.modules() if vars(m).get("max_norm")}
         parameters = {
             name: Parameter(
                 requires_grad=parameter.requires_grad,
@@ -162,6 +163,7 @@ class Tracker:
                 was_trainable=self._trainable.get(id(parameter)),
                 dtype=str(parameter.dtype).removeprefix("torch."),
                 pruned=name.endswith("_orig") and f"{name[:-5]}_mask" in buffers,
+                renormed=id(parameter) in renormed,
             )
             for name, parameter in named
         }

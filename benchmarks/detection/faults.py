@@ -14,6 +14,7 @@ from benchmarks.detection.pretrained import DistilBERT, LoRA
 from benchmarks.detection.training import Case, Fault, adam, adamw, every, sgd
 
 DIVERGED = ["divergence", "weight-explosion", "non-finite"]
+PILED = ["runaway-moments", "divergence"]
 MIDDLE, HEAD, STEM = ["@"], ["head.*"], ["stem*"]
 
 
@@ -47,10 +48,12 @@ BROKEN_VALUES = [
     fatal("a batch with NaN", LSTM, "non-finite", None, do.spoil(lambda x, y: (x * math.nan, y), 1)),
     fatal("BatchNorm's variance overflows", CNN, "non-finite", ["stem.2.running_var"],
           do.spoil(lambda x, y: (x * 1e21, y), 1)),
-    fatal("Adam's second moment overflows", Transformer, "non-finite-optimizer", MIDDLE, do.overflow_gradient),
+    fatal("Adam's second moment overflows", Transformer, "non-finite-optimizer", MIDDLE,
+          do.overflow_gradient),
     fatal("a negative running variance", CNN, "negative-variance", ["body.1.running_var"],
-          do.on_save(lambda state: state.update({"net.body.1.running_var": -state["net.body.1.running_var"]}))),
-    fatal("weights saved ungathered", Transformer, "empty-tensor", ["body.*"], do.on_save(do.leave_ungathered)),
+          do.on_save(do.negate_variance)),
+    fatal("weights saved ungathered", Transformer, "empty-tensor", ["body.*"],
+          do.on_save(do.leave_ungathered)),
     fatal("a flipped bit", LSTM, "outlier-value", MIDDLE, edit(do.flip_bit)),
     fatal("a flipped bit in a frozen layer", tanh_mlp, "outlier-value", MIDDLE, edit(do.flip_bit),
           callbacks=lambda: [freeze("body", 0)]),
@@ -60,8 +63,10 @@ BROKEN_VALUES = [
 SUDDEN_CHANGE = [
     fault("the head reinitialised", MLP, "weight-jump", HEAD, do.reset_head),
     fault("a matrix reinitialised", Transformer, "weight-jump", MIDDLE, edit(do.reinitialise)),
-    fault("a matrix reinitialised, with SGD", CNN, "weight-jump", MIDDLE, edit(do.reinitialise), optimizer=sgd()),
-    fault("a matrix reinitialised before the second save", CNN, "weight-jump", MIDDLE, edit(do.reinitialise), at=40),
+    fault("a matrix reinitialised, with SGD", CNN, "weight-jump", MIDDLE, edit(do.reinitialise),
+          optimizer=sgd()),
+    fault("a matrix reinitialised before the second save", CNN, "weight-jump", MIDDLE, edit(do.reinitialise),
+          at=40),
     fault("rows permuted", LSTM, "weight-jump", MIDDLE, edit(do.permute)),
     fault("rows permuted, 300 steps between saves", MLP, "weight-jump", MIDDLE, edit(do.permute), at=1050,
           optimizer=adam(1e-3), saves=every(300, 6)),
@@ -70,7 +75,8 @@ SUDDEN_CHANGE = [
           edit(do.zero_half), at=124, optimizer=sgd()),
     fault("a norm's scale zeroed", Transformer, ["weight-collapse", "weight-jump"], ["norm.weight"],
           edit(torch.Tensor.zero_, "norm.weight")),
-    fault("a matrix scaled by 30", Transformer, ["weight-explosion", "weight-jump"], MIDDLE, edit(lambda w: w.mul_(30))),
+    fault("a matrix scaled by 30", Transformer, ["weight-explosion", "weight-jump"], MIDDLE,
+          edit(lambda w: w.mul_(30))),
     fault("rolled back to early weights", MLP, "rollback", None, do.restore_weights, at=140,
           callbacks=lambda: [do.remember_weights(25)]),
     fault("rolled back to the start", CNN, "rollback", None, do.restore_weights, at=140, optimizer=sgd(0.02),
@@ -104,12 +110,14 @@ OPTIMIZER_AND_RESUME = [
     fault("the optimizer's state cleared", Transformer, "optimizer-reset", None, do.clear_optimizer),
     fault("a resume without the optimizer", MLP, "optimizer-reset", None, None, at=100,
           resume=(100, do.skip_optimizer_on_resume)),
-    fault("zero_grad forgotten", CNN, "runaway-moments", None, do.forget_zero_grad, at=0),
-    fault("zero_grad dropped midway", LSTM, "runaway-moments", None, do.forget_zero_grad),
-    fault("a resume skips the head", CNN, "resume-mismatch", HEAD, None, at=100, resume=(100, do.skip_head_on_resume)),
+    fault("zero_grad forgotten", CNN, PILED, None, do.forget_zero_grad, at=0, says="zero_grad"),
+    fault("zero_grad dropped midway", LSTM, PILED, None, do.forget_zero_grad, says="zero_grad"),
+    fault("a resume skips the head", CNN, "resume-mismatch", HEAD, None, at=100,
+          resume=(100, do.skip_head_on_resume)),
     fault("last.ckpt left behind", MLP, "stale-last", None, None, at=75, task=do.Plateau,
           checkpoint={"monitor": "score", "save_last": True}),
-    fault("frozen, but the optimizer moves it", MLP, "frozen-changed", STEM, do.freeze_with_stale_gradients, at=90,
+    fault("frozen, but the optimizer moves it", MLP, "frozen-changed", STEM, do.freeze_with_stale_gradients,
+          at=90,
           optimizer=adamw(weight_decay=0.1)),
     fault("a frozen layer overwritten", CNN, "frozen-changed", MIDDLE, edit(lambda w: w.mul_(0.99)),
           callbacks=lambda: [freeze("body", 0)]),
@@ -134,11 +142,13 @@ ACTIVATIONS = [
             do.after("stem", lambda out: out.mean(0, keepdim=True).expand_as(out))),
 ]
 PRETRAINED = [
-    fault("DistilBERT: a matrix reinitialised", DistilBERT, "weight-jump", MIDDLE, edit(lambda w: w.normal_(0, 0.02)),
+    fault("DistilBERT: a matrix reinitialised", DistilBERT, "weight-jump", MIDDLE,
+          edit(lambda w: w.normal_(0, 0.02)),
           at=15, optimizer=adamw(3e-5, fused=True), **FINE_TUNING),
     fault("LoRA: the adapter is not in the optimizer", LoRA, "adapter-inert", ["*lora_B*"], None, at=0,
           optimizer=adamw(5e-4), trained=without_lora, saves=every(4, 3), batch_size=4),
-    fault("LoRA: the base model is edited", LoRA, "frozen-changed", MIDDLE, edit(lambda w: w.add_(1e-3)), at=10,
+    fault("LoRA: the base model is edited", LoRA, "frozen-changed", MIDDLE, edit(lambda w: w.add_(1e-3)),
+          at=10,
           optimizer=adamw(5e-4), trained=trainable, saves=every(4, 4), batch_size=4),
 ]
 # fmt: on

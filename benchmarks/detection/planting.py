@@ -81,6 +81,10 @@ def leave_ungathered(state):
     state.update({name: torch.empty(0) for name in state if name.startswith("net.body")})
 
 
+def negate_variance(state):
+    state["net.body.1.running_var"] = -state["net.body.1.running_var"]
+
+
 def drop_head(state):
     del state["net.head.weight"], state["net.head.bias"]
 
@@ -135,6 +139,7 @@ def clear_optimizer(task):
 
 def freeze_with_stale_gradients(task):
     task.net.stem.requires_grad_(False)
+    task.on_validation_model_zero_grad = lambda: None
     task.optimizer_zero_grad = lambda _, __, optimizer: optimizer.zero_grad(set_to_none=False)
 
 

@@ -139,4 +139,6 @@ def _story(view: View, curve: Curve, shock: _Shock) -> str:
     is_known = loss and loss.initial == curve.start
     start = f" (it began the run at {curve.start:.4g})" if is_known else ""
     rate = f" The learning rate rose to {shock.rate:.3g}× its earlier peak." if shock.rate > 2 else ""
-    return f"{curve.story()}{start}, and the typical matrix moved by {share(shock.change)}.{rate}"
+    steps = max((group.uncleared or 0 for group in view.snapshot.groups.values()), default=0)
+    piled = f" zero_grad() has not run for {steps:,} steps." if steps > 1 else ""
+    return f"{curve.story()}{start}, and the typical matrix moved by {share(shock.change)}.{rate}{piled}"

@@ -11,7 +11,7 @@ from ckptwatch.rules import curves
 from ckptwatch.rules.base import RUINS, SHOCKS, Evidence, Rule, View, option, share
 from ckptwatch.rules.moves import Move, measure
 from ckptwatch.rules.past import Interval
-from ckptwatch.rules.pruning import looks_pruned
+from ckptwatch.rules.pruning import looks_pruned, was_emptied
 
 
 @dataclass
@@ -58,10 +58,10 @@ class WeightJump(Rule):
         if slack < 2 and (crowd.shrank_alone(move) or move.new.name == crowd.culprit):
             return True
         if move.excess is None:
-            return move.over_bound > slack or (slack < 2 and move.is_replaced and crowd.is_steady)
+            return move.over_bound > 1.5 * slack or (slack < 2 and move.is_replaced and crowd.is_steady)
         if move.over_bound > 1 and move.excess > self.factor:
             return True
-        if move.is_replaced and move.excess > self.factor / 2:
+        if move.excess > self.factor / 2 and (move.is_replaced or was_emptied(move.old, move.new)):
             return True
         is_far = move.new.is_matrix and move.relative > 0.5 and move.old.rms > crowd.rms / 2
         if is_far and move.excess > self.factor * crowd.leeway:
@@ -83,11 +83,11 @@ class _Crowd:
         # Over many steps, weight decay lets a whole model forget where it was.
         is_brief = 0 < (interval.steps or 0) <= 20
         self.is_steady = is_brief or statistics.median_high(move.cosine for move in matrices) > 0.8
-        self.leeway = _leeway(view, interval)
-        is_harmed = (
-            interval.culprit and not curves.is_adversarial(view.snapshot) and curves.has_lost(view, 0.1)
-        )
-        self.culprit = interval.culprit if is_harmed and not curves.is_reheated(view) else None
+        loss = None if curves.is_adversarial(view.snapshot) else curves.training_loss(view)
+        is_waking = bool(loss and loss.rise < -2 * loss.noise and self.excess > 1.2)
+        self.leeway = _leeway(view, interval, is_waking)
+        is_harmed = loss and loss.has_lost(0.1) and not curves.is_reheated(view)
+        self.culprit = interval.culprit if is_harmed else None
 
     def surprise(self, move: Move) -> float:
         return move.excess or move.pace / (self.pace or 1.0)
@@ -100,11 +100,12 @@ class _Crowd:
         return move.over_bound > 4 or (move.is_replaced and self.is_steady) or self.shrank_alone(move)
 
 
-def _leeway(view: View, interval: Interval) -> float:
+def _leeway(view: View, interval: Interval, is_waking: bool) -> float:
     """How much more it takes for a jump of the whole model to count."""
     change, steps = view.past.fastest
-    if curves.is_adversarial(view.snapshot):
-        return 3.0
+    # A model speeds up when it leaves a plateau.
+    if curves.is_adversarial(view.snapshot) or is_waking:
+        return 3.0 if interval.groups else math.inf
     if interval.groups:
         return 1.0
     # Without the learning rates, a model that is no faster than it once was may be in a warm restart.

@@ -29,8 +29,8 @@ class NotLearning(Rule):
 
     The causes are: not in the optimizer, no gradient, a gradient of zero, a learning rate that died early,
     updates that are rounded away, and gradients far under Adam's ε. Frozen layers, unused biases, a
-    loss that has reached zero and a schedule that ends at zero pass, and an idle expert gets a note. Bare files don't say what is trainable, so there only a model that has
-    not moved at all gets a warning.
+    loss that has reached zero and a schedule that ends at zero pass, and an idle expert gets a note. Bare
+    files don't say what is trainable, so there only a model that has not moved at all gets a warning.
     """
 
     name = "not-learning"
@@ -120,15 +120,16 @@ class AdapterInert(Rule):
 
 @dataclass
 class FrozenChanged(Rule):
-    """A parameter changed while `requires_grad` was off, or a BatchNorm statistic while its layer stood still.
+    """A parameter changed while `requires_grad` was off, or a BatchNorm statistic while its layer was idle.
 
-    A teacher, a target network or a codebook that follows trained weights passes.
+    A teacher, a target network or a codebook that follows trained weights passes, and so does an embedding
+    with `max_norm`.
     """
 
     name = "frozen-changed"
     advice = (
-        "Something writes to these weights in place, or the optimizer still applies momentum and weight decay "
-        "to a stale gradient. Set .grad to None when you freeze a parameter."
+        "Something writes to these weights in place, or the optimizer still applies momentum and weight "
+        "decay to a stale gradient. Set .grad to None when you freeze a parameter."
     )
     yields_to = ("divergence", "rollback", "resume-mismatch", "precision-lost")
 
@@ -149,7 +150,7 @@ class FrozenChanged(Rule):
                 or now.was_trainable is not False
             ):
                 continue
-            if old.digest == new.digest or old.dtype != new.dtype or is_pruned(view, name):
+            if old.digest == new.digest or old.dtype != new.dtype or is_pruned(view, name) or now.renormed:
                 continue
             if not (now.group and now.has_grad) and _follows_another(view, new):
                 continue
@@ -164,7 +165,7 @@ def _rewritten_statistics(view: View, baseline: Snapshot) -> Iterator[Evidence]:
     changes = view.snapshot.changes
     for name in filter(lambda name: leaf_of(name).startswith("running_"), changes):
         is_resting = changes.get(f"{module_of(name)}.num_batches_tracked") == baseline.changes.get(name) == 0
-        if changes[name] and is_resting and not _FOLLOWER.search(name):
+        if changes[name] and is_resting and not _FOLLOWER.search(module_of(name)):
             yield Evidence(
                 f"{name} has changed since step {baseline.step}, yet its layer saw no batch.", name
             )
@@ -177,7 +178,7 @@ def _follows_another(view: View, stats: TensorStats) -> bool:
     numbers = re.findall(r"\d+", stats.name)
     return any(
         parameter.group
-        and parameter.requires_grad
+        and name != stats.name
         and leaf_of(name) == leaf_of(stats.name)
         and re.findall(r"\d+", name) == numbers
         and (twin := view.snapshot.tensors.get(name)) is not None

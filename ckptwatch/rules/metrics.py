@@ -54,9 +54,9 @@ class NonFiniteMetric(Rule):
 class MetricRegression(Rule):
     """The training loss, a validation loss or a monitored metric got worse, far beyond its own noise.
 
-    A validation metric must be back where an untrained model is, or stay bad for two evaluations. Overfitting,
-    the bump after a warm restart or pruning, a harder task that leaves validation unharmed, the losses of a
-    GAN, and the aftermath of another finding pass.
+    A validation metric must be back where an untrained model is, or stay bad for two evaluations.
+    Overfitting, the bump after a warm restart or pruning, a harder task that leaves validation unharmed, the
+    losses of a GAN, and the aftermath of another finding pass.
     """
 
     name = "metric-regression"

@@ -53,7 +53,8 @@ def measure(view: View, name: str, old: TensorStats, new: TensorStats) -> Move |
         return None
     rms_change, over_bound = distance / math.sqrt(new.numel), 0.0
     group, lr_sum, _ = interval.group(name) or (None, 0.0, 0)
-    if group and group.optimizer in _BOUNDS and not view.snapshot.averaged:
+    is_renormed = bool(group and (view.snapshot.parameters or {})[name].renormed)
+    if group and group.optimizer in _BOUNDS and not (view.snapshot.averaged or is_renormed):
         reach = _BOUNDS[group.optimizer] * (1 if new.is_matrix else _VECTOR_SLACK)
         bound = lr_sum * (reach + (group.weight_decay or 0.0) * old.rms)
         over_bound = rms_change / bound if bound else math.inf

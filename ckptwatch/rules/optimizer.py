@@ -19,8 +19,8 @@ class OptimizerReset(Rule):
 
     name = "optimizer-reset"
     advice = (
-        "The optimizer was rebuilt, or a resume did not restore its state, so the next updates are too large. "
-        "Resume with fit(ckpt_path=...) from a full save before this one."
+        "The optimizer was rebuilt, or a resume did not restore its state, so the next updates are too "
+        "large. Resume with fit(ckpt_path=...) from a full save before this one."
     )
     yields_to = ("non-finite", "non-finite-optimizer", "structure-changed", "damaged-file")
 
@@ -81,19 +81,17 @@ class RunawayMoments(Rule):
         "Gradients are piling up or exploding. Check that zero_grad() runs before every backward pass, "
         "then the scale of the loss and of the data."
     )
-    yields_to = ("non-finite", "non-finite-optimizer", "optimizer-reset")
+    yields_to = ("non-finite", "non-finite-optimizer", "divergence", "optimizer-reset")
     shares_tensors = True
     factor: float = option(1e4, "A tensor's mean square gradient over the largest that any had recently.")
-    min_steps: int = option(5, "For how many steps in a row gradients must have gone uncleared.")
+    min_steps: int = option(3, "For how many steps in a row gradients must have gone uncleared.")
 
     def check(self, view: View) -> Iterator[Evidence]:
         now = view.snapshot
         for key, group in now.groups.items():
             if (group.uncleared or 0) >= self.min_steps:
                 names = [n for n, p in (now.parameters or {}).items() if p.group == key and p.has_grad]
-                message = (
-                    f"The gradients have not been cleared for {group.uncleared:,} steps, so they add up."
-                )
+                message = f"zero_grad() has not run for {group.uncleared:,} steps, so the gradients add up."
                 yield Evidence(message, names)
         if any(group.uncleared for group in now.groups.values()):
             return

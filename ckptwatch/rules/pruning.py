@@ -33,6 +33,14 @@ def looks_pruned(old: TensorStats, new: TensorStats, distance: float) -> bool:
     return emptied > max(0.03, 1.25 * (distance / old.norm) ** 2, 1.1 * (1 - (new.norm / old.norm) ** 2))
 
 
+def was_emptied(old: TensorStats, new: TensorStats) -> bool:
+    """Whether values of every size went to zero, though they may have grown back a little."""
+    if not new.is_matrix or new.numel < 128 or not old.rms:
+        return False
+    emptied = _share_within(new, old.rms / 4) - _share_within(old, old.rms / 4)
+    return emptied > 0.12 and 1 - (new.norm / old.norm) ** 2 > 0.8 * emptied
+
+
 def lost_large_values(view: View, old: TensorStats, new: TensorStats) -> bool:
     """Whether the values that are now zero held more weight than pruning or weight decay would have taken."""
     fraction = ((new.zeros or 0) - (old.zeros or 0)) / new.numel

@@ -17,7 +17,8 @@ class ResumeMismatch(Rule):
     name = "resume-mismatch"
     advice = (
         "The resume restored only part of the model, or something re-initialised it afterwards. Check "
-        "strict_loading, on_load_checkpoint, and any weight set-up in setup or on_fit_start. Then resume again."
+        "strict_loading, on_load_checkpoint, and any weight set-up in setup or on_fit_start. Then resume "
+        "again."
     )
 
     def check(self, view: View) -> Iterator[Evidence]:
@@ -32,8 +33,8 @@ class ReplicaDrift(Rule):
 
     name = "replica-drift"
     advice = (
-        "The save holds rank 0's copy only. Look for an update that bypasses gradient synchronisation, such as "
-        "an in-place edit on one rank, or for faulty hardware. Resuming makes the replicas alike again."
+        "The save holds rank 0's copy only. Look for an update that bypasses gradient synchronisation, such "
+        "as an in-place edit on one rank, or for faulty hardware. Resuming makes the replicas alike again."
     )
 
     def check(self, view: View) -> Iterator[Evidence]:
@@ -61,6 +62,6 @@ class StaleLast(Rule):
 
 
 def is_stale(held: int, reached: int, written: Sequence[int]) -> bool:
-    """Whether a file at step `held` has missed two turns and a quarter of the run, given when saves were made."""
+    """Whether a file at step `held` has missed two of the `written` turns and a quarter of the run."""
     gaps = [later - earlier for earlier, later in itertools.pairwise(sorted({0, *written}))]
     return bool(gaps) and reached - held >= max(2 * min(gaps), reached / 4)

@@ -162,7 +162,8 @@ def _why_creeping(interval: Interval, name: str) -> Cause | None:
     old, new = interval.before(name), interval.end.tensors[name]
     if not old or not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
         return None
-    if found[0].weight_decay and _has_only_shrunk(old, new, distance):
+    # Behind a gate that starts near zero, gradients take a few steps to arrive.
+    if found[0].weight_decay and (found[0].steps or 0) >= 30 and _has_only_shrunk(old, new, distance):
         return _why_no_update(interval, name) or ("is moved by weight decay alone", _ZERO_GRADIENT)
     return _why_no_update(interval, name) if distance / math.sqrt(new.numel) < 0.01 * found[1] else None
 
@@ -178,7 +179,8 @@ def _why_no_update(interval: Interval, name: str) -> Cause | None:
     gradient = math.sqrt(max(second.mean, 0.0) / (1 - (found[0].beta2 or 0.0) ** state.step))
     if first and first.rms <= 1e-3 * gradient:
         return "has a gradient of zero", _ZERO_GRADIENT
-    if eps and gradient < 0.1 * eps:
+    is_waking = bool(first and gradient and first.rms > 1.1 * gradient)
+    if eps and gradient < 0.1 * eps and not is_waking:
         size = gradient or (first.rms if first else 0.0)
         return f"has gradients of about {size:.2g}, far under the optimizer's ε of {eps:.2g}", _UNDER_EPSILON
     return None

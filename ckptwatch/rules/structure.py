@@ -70,14 +70,12 @@ class PrecisionLost(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         for name, old, new in view.pairs:
             before, now = old.mantissa_bits, new.mantissa_bits
+            is_varied = new.numel - (new.zeros or 0) >= 8 and new.min != new.max
             if dtype_named(new.dtype).bits < dtype_named(old.dtype).bits:
                 yield Evidence(f"{name} went from {old.dtype} to {new.dtype}.", name, new.numel)
-            elif before and now and before - now >= self.min_bits and new.numel - (new.zeros or 0) >= 8:
-                if new.min != new.max and old.dtype == new.dtype:
-                    message = (
-                        f"{name} is still {new.dtype}, but uses {now} mantissa bits instead of {before}."
-                    )
-                    yield Evidence(message, name, new.numel)
+            elif before and now and before - now >= self.min_bits and is_varied and old.dtype == new.dtype:
+                message = f"{name} is still {new.dtype}, but uses {now} mantissa bits instead of {before}."
+                yield Evidence(message, name, new.numel)
 
 
 @dataclass

@@ -21,7 +21,8 @@ class NonFinite(Rule):
     """A weight or a buffer holds NaN or Inf.
 
     Inf passes in attention masks, in quantization observers that have seen no data, and in other buffers
-    that were built with it.
+    that were built with it. A BatchNorm variance that overflowed behind a lone huge weight is a note beside
+    that error.
     """
 
     name = "non-finite"
@@ -33,9 +34,20 @@ class NonFinite(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
-        for name, stats in (*snapshot.tensors.items(), *snapshot.other_weights.items()):
-            if stats.nan or (stats.inf and not _is_meant(name, stats, view)):
-                yield Evidence(f"{name} has {_count(stats)}.", name, name in snapshot.tensors)
+        broken = {
+            name: stats
+            for name, stats in (*snapshot.tensors.items(), *snapshot.other_weights.items())
+            if stats.nan or (stats.inf and not _is_meant(name, stats, view))
+        }
+        is_overflow = all(name.endswith("running_var") and not stats.nan for name, stats in broken.items())
+        is_effect = broken and is_overflow and any(map(_is_absurd, snapshot.weights.values()))
+        for name, stats in broken.items():
+            message = f"{name} has {_count(stats)}."
+            yield Evidence(message, name, name in snapshot.tensors, at_most="note" if is_effect else "error")
+
+
+def _is_absurd(stats: TensorStats) -> bool:
+    return stats.bulk_max is not None and stats.abs_max > 1e15 * max(stats.bulk_max, 1.0)
 
 
 def _is_meant(name: str, stats: TensorStats, view: View) -> bool:

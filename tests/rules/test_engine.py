@@ -1,0 +1,108 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+
+from ckptwatch import Evidence, Rule, Watcher
+from ckptwatch.report.rulebook import entry
+from ckptwatch.rules import RULES
+
+
+class Large(Rule):
+    """A weight is larger than the limit."""
+
+    name = "large"
+    advice = "Clip it."
+    limit: float = 1.0
+
+    def check(self, view):
+        for name, stats in view.snapshot.weights.items():
+            if stats.abs_max > self.limit:
+                yield Evidence(f"{name} reaches {stats.abs_max}.", name, stats.abs_max)
+
+
+class AlsoLarge(Large):
+    name = "also-large"
+
+
+class Broken(Rule):
+    name = "broken"
+
+    def check(self, view):
+        raise ZeroDivisionError("oops")
+
+
+def weights(**values):
+    return {f"{name}.weight": torch.full((4,), float(value)) for name, value in values.items()}
+
+
+def found(policy=None, rules=(Large,), **values):
+    report = Watcher(policy=policy, rules=rules).observe(weights(**values), step=1)
+    return [(item.rule, item.severity, item.tensors) for item in report.findings]
+
+
+def test_evidence_becomes_one_finding_with_the_worst_tensor_first():
+    assert found(a=2, b=0.5, c=3) == [("large", "warning", ["c.weight", "a.weight"])]
+
+
+def test_the_policy_sets_the_options_of_a_rule_of_your_own():
+    policy = {"rules": {"large": {"limit": 2.5, "severity": "error"}}}
+    assert found(policy, a=2, c=3) == [("large", "error", ["c.weight"])]
+
+
+def test_overrides_apply_to_their_layers_and_the_later_one_wins():
+    overrides = [
+        {"layers": ["a", "b"], "rules": {"large": {"severity": "ignore"}}},
+        {"layers": ["b.*"], "rules": {"large": {"severity": "error"}}},
+        {"layers": ["re:c.*"], "rules": {"large": {"limit": 5}}},
+    ]
+    expected = [("large", "error", ["b.weight"]), ("large", "warning", ["d.weight"])]
+    assert found({"overrides": overrides}, a=2, b=2, c=2, d=2) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("warning", "warning", ["large"]),
+        ("error", "warning", ["large"]),
+        ("warning", "error", ["also-large", "large"]),
+        ("note", "warning", ["also-large", "large"]),
+    ],
+)
+def test_only_a_worse_finding_names_a_tensor_again(first, second, expected):
+    policy = {"rules": {"large": {"severity": first}, "also-large": {"severity": second}}}
+    assert [rule for rule, _, _ in found(policy, (Large, AlsoLarge), a=2)] == expected
+
+
+def test_a_rule_that_raises_is_listed_and_the_others_still_run():
+    report = Watcher(rules=[Broken, Large]).observe(weights(a=2), step=1)
+    assert [item.rule for item in report.findings] == ["large"]
+    assert any(line.startswith("broken:") and "oops" in line for line in report.not_checked)
+
+
+def test_a_lasting_finding_keeps_its_first_step_and_shares_its_list():
+    watcher = Watcher(rules=[Large])
+    sizes = [(3, 2, 0), (4, 2, 0), (3, 2, 2)]
+    first, second, third = (
+        watcher.observe(weights(a=a, b=b, c=c), step=step).findings[0] for step, (a, b, c) in enumerate(sizes)
+    )
+    assert second.tensors is first.tensors and len(third.tensors) == 3
+    assert (third.step, third.first_step) == (2, 0)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_every_rule_explains_itself(rule):
+    text = entry(rule())
+    assert not rule.__doc__.startswith(f"{rule.__name__}(")  # What a dataclass without a docstring gets.
+    assert all(part.endswith(".") for part in (text.summary, text.advice, *(o.meaning for o in text.options)))
+    assert len(text.options) == len(dataclasses.fields(rule)) - 1
+    earlier = [other.name for other in RULES[: RULES.index(rule)]]
+    assert set(rule.yields_to) <= set(earlier)
+
+
+def test_the_page_on_the_rules_is_current(cli):
+    page = Path(__file__).parents[2] / "docs" / "rules.md"
+    assert page.read_text(encoding="utf-8") == cli("rules", "--markdown").out, (
+        "Run 'ckptwatch rules --markdown'."
+    )
