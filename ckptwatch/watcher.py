@@ -103,6 +103,7 @@ class Watcher:
             snapshot = self._snapshot(model, optimizer)
             known = snapshot.metrics | logged_metrics(metrics or {})
             damage = snapshot.damage or (damage_at(file) if file else [])
+            epoch = snapshot.epoch if epoch is None else epoch
             snapshot = replace(snapshot, step=step, epoch=epoch, metrics=known, damage=damage)
             copy = Copy(file, found) if file and not damage and (found := signature(file)) else None
             judgement = self._judge.assess(snapshot, file)
@@ -137,7 +138,8 @@ class Watcher:
             return examine(model, self.policy)[1]
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
         optimizers = [getattr(item, "optimizer", item) for item in given]  # Fabric and Accelerate wrap them.
-        module = getattr(model, "_original_module", model) if hasattr(model, "named_parameters") else None
+        is_module = hasattr(model, "named_parameters")
+        module: Any = getattr(model, "_original_module", model) if is_module else None
         source: Any = model if module is None else {"state_dict": module.state_dict()}
         if optimizers:
             weights = (

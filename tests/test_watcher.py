@@ -36,7 +36,9 @@ def test_a_plain_loop_gets_verdicts_and_a_history(tmp_path, uses_fabric):
     assert verdicts(watcher) == [(4, "ok"), (8, "ok"), (12, "error"), (16, "error")]
     assert watcher.reports[2].findings[0].tensors == ["0.weight"] and not watcher.reports[1].not_checked
     run = ckptwatch.check(tmp_path / "history")
-    assert run.saves == seen and run.last_good == watcher.last_good == ckptwatch.SavedFile(8, str(tmp_path / "model-2.pt"))
+    assert run.saves == seen and run.last_good == watcher.last_good == ckptwatch.SavedFile(
+        8, str(tmp_path / "model-2.pt")
+    )
     assert list(tmp_path.glob("history/tensorboard/*/events.*"))
 
 
@@ -56,7 +58,9 @@ def test_dicts_and_files(tmp_path):
     torch.save({"model": state}, tmp_path / "a.pt")
     assert watcher.observe(state, 1).id == watcher.observe(tmp_path / "a.pt", 1).id
     assert watcher.last_good.step == 1
-    assert rules_of(watcher.observe({"w": torch.rand(4, 4) / 100 + 1}, 2, path=tmp_path / "absent.pt")) == ["damaged-file"]
+    assert rules_of(watcher.observe({"w": torch.rand(4, 4) / 100 + 1}, 2, path=tmp_path / "absent.pt")) == [
+        "damaged-file"
+    ]
     with pytest.raises(ckptwatch.UsageError, match="Expected a module"):
         watcher.observe(3, 3)
 
@@ -74,4 +78,8 @@ def test_a_named_run_continues_and_branches(tmp_path):
     model.load_state_dict(torch.load(tmp_path / "model-2.pt"))
     train(Watcher(tmp_path / "history", run="main"), tmp_path, epochs=[3], model=model)
     run = ckptwatch.check(tmp_path / "history")
-    assert [save.step for save in run.branch] == [4, 8, 12] and len(run.abandoned) == 2 and run.verdict != "error"
+    assert (
+        [save.step for save in run.branch] == [4, 8, 12]
+        and len(run.abandoned) == 2
+        and run.verdict != "error"
+    )

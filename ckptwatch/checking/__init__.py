@@ -83,7 +83,7 @@ def load_run(
 
 
 def is_history(folder: str) -> bool:
-    """Checkpoints directly in the folder come first, then a history in it or below, then checkpoints below."""
+    """Saves directly in the folder come first, then a history in it or below, then saves below."""
     entry = paths.stat(folder)
     if entry is None:
         raise HistoryError(

@@ -47,7 +47,7 @@ class FileRun:
         self._check_last(listing.saves)
 
     def read(self, candidate: Candidate, meter: Meter | None = None) -> tuple[Snapshot, int | None]:
-        """The snapshot, and the logger's step if the file tells. One unreadable file doesn't stop the rest."""
+        """The snapshot, and the logger's step if the file tells. An unreadable file stops nothing."""
         logger_step = None
         try:
             checkpoint, snapshot = examine(candidate.path, self.judge.policy, key=self._key, meter=meter)

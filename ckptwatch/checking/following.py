@@ -32,7 +32,7 @@ _SEARCH_PAUSE = 20
 def follow(
     folder: str, policy: Policy | None, on_save: OnSave, *, run: str | None, key: str | None, settle: float
 ) -> Iterator[tuple[History | None, bool]]:
-    """After each look at the folder: the history, once there is one, and whether a save is being waited for."""
+    """After each look at the folder: the history, once there is one, and whether a save is awaited."""
     listing, next_search = Listing(folder, run, key), 0.0
     recorded: _Reader | None = None
     follower: _Follower | None = None

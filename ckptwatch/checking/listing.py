@@ -20,6 +20,7 @@ _SAVE_FOLDER = re.compile(
     r"(checkpoint|step|global_step|epoch|iter)[-_= ]?\d+|.*\.(ckpt|kept)", re.IGNORECASE
 )
 _UNFINISHED = re.compile(r"(\.|te?mp[-_]).*|.*\.(te?mp|part|partial|incomplete|crdownload)", re.IGNORECASE)
+_METRIC = re.compile(r"(loss|acc(uracy)?|score|ppl|fid|auc|iou|top\d)[-_= ]?\d+(\.\d+)?", re.IGNORECASE)
 _MODEL_FILES = (*SUFFIXES, ".distcp", ".metadata", "config.json", "index.json", "latest")
 _DEPTH = 3
 
@@ -48,7 +49,8 @@ class Listing:
             hint = suggestion(self.run or "", self.other_runs)
             raise HistoryError(f"{paths.shown(self.folder)} has no run {self.run!r}. {hint}")
         raise HistoryError(
-            f"{paths.shown(self.folder)} holds no checkpoints and no ckptwatch history. Name the folder that has them."
+            f"{paths.shown(self.folder)} holds no checkpoints and no ckptwatch history. "
+            "Name the folder that has them."
         )
 
     def _describe(self, entry: paths.Entry) -> Candidate | None:
@@ -56,26 +58,27 @@ class Listing:
         if (known := self._known.get(entry.path)) and known.version == version:
             return known
         name = paths.name(entry.path)
-        numbers = re.findall(r"(?<![a-zA-Z\d.])\d{1,15}(?![\d]*\.\d)|(?<=[a-zA-Z]{3})\d{1,15}(?=\.\D)", name)
-        bare = Candidate(
-            entry.path, version, modified, step_in_name(name), int(numbers[-1]) if numbers else None
-        )
+        # The folder itself is the final model, which may be a copy of the best save.
+        is_final, step = entry.path == self.folder and entry.is_dir, step_in_name(name)
+        bare = Candidate(entry.path, version, modified)
+        if not is_final:
+            number = _number_in(name) if step is None else None
+            bare = replace(bare, step=step, epoch=number, series=re.sub(r"\d+(\.\d+)?", "N", name))
         try:
             checkpoint = open_checkpoint(entry.path, self._key)
         except CheckpointError:
             return bare if paths.stat(entry.path) else None
-        # The final model, which may be a copy of the best save.
-        if entry.path == self.folder and entry.is_dir:
-            return replace(bare, step=None, epoch=None)
+        if is_final:
+            return bare
         states = callback_states(checkpoint)
         own = states.get("CkptWatch", {})
         is_lightning = "pytorch-lightning_version" in checkpoint.top
         return replace(
             bare,
             step=checkpoint.step,
-            epoch=bare.epoch if checkpoint.epoch is None else checkpoint.epoch,
+            epoch=bare.epoch if checkpoint.epoch is None and checkpoint.step is None else checkpoint.epoch,
             run=own["run"] if is_run_id(own.get("run")) else None,
-            series="" if is_lightning else re.sub(r"\d+(\.\d+)?", "N", name),
+            series="" if is_lightning else bare.series,
             resumes=resumes(own),
             savers=sum("best_model_path" in state for state in states.values()),
             layout=hash(frozenset(checkpoint.tensors)),
@@ -103,12 +106,22 @@ def version_of(entry: paths.Entry, is_top: bool = False) -> tuple[str, float]:
     return repr([(file.path, file.version) for file in files]), modified
 
 
+def _number_in(name: str) -> int | None:
+    """The last whole number that stands alone, or else one that ends a word. A metric's value is neither."""
+    plain = _METRIC.sub("", name)
+    numbers = re.findall(r"(?<![a-zA-Z\d.])\d{1,15}(?!\d*\.\d)", plain)
+    numbers = numbers or re.findall(r"(?<=[a-zA-Z]{3})\d{1,15}(?=\.\D)", plain)
+    return int(numbers[-1]) if numbers else None
+
+
 def _entries(folder: str, depth: int) -> list[paths.Entry]:
     """The saves directly in the folder; without any, those of the subfolder that was written to last."""
     itself = paths.stat(folder)
     if itself is None or not itself.is_dir:
         return [itself] if itself else []
     entries = paths.children(folder)
+    if "arrays" in entries and paths.name(paths.parent(folder)) == "runs":  # A history's own files.
+        return []
     visible = {name: entry for name, entry in entries.items() if not _UNFINISHED.fullmatch(name)}
     folders = [entry for name, entry in visible.items() if entry.is_dir and _SAVE_FOLDER.fullmatch(name)]
     if is_one_checkpoint(entries):

@@ -84,7 +84,7 @@ class Checkpoint:
 
     @property
     def epoch(self) -> int | None:
-        return self._number(("epoch", "ss_epoch"), r"epoch[-_= ]?(\d{1,15})")
+        return self._number(("epoch", "current_epoch", "ss_epoch"), r"epoch[-_= ]?(\d{1,15})")
 
     def _number(self, keys: tuple[str, ...], pattern: str) -> int | None:
         for source in (self.top, self.contents.configs.get("trainer_state.json", {}), self.contents.metadata):

@@ -37,7 +37,8 @@ def open_history(path: paths.PathLike, run: str | None = None) -> History:
     if not runs:
         problem = "holds no ckptwatch history" if paths.stat(folder) else "does not exist"
         raise HistoryError(
-            f"{paths.shown(folder)} {problem}. CkptWatch writes one to <log_dir>/ckptwatch from the first save on."
+            f"{paths.shown(folder)} {problem}. "
+            "CkptWatch writes one to <log_dir>/ckptwatch from the first save on."
         )
     chosen = [name for name in runs if name == run] or [name for name in runs if run in (None, name[-6:])]
     if not chosen:
@@ -48,7 +49,7 @@ def open_history(path: paths.PathLike, run: str | None = None) -> History:
 
 
 def find_runs(folder: str) -> dict[str, str]:
-    """Each run's history folder, the one that saved last first. A resumed run has several; the newest counts."""
+    """Each run's history folder, the run that saved last first. Of a resumed run's, the newest counts."""
     if paths.name(paths.parent(folder)) == "runs" and paths.stat(paths.join(folder, "records")):
         return {paths.name(folder): paths.parent(paths.parent(folder))}
     found = []

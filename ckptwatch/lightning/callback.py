@@ -235,7 +235,7 @@ class CkptWatch(_Callback):
         return self._session if self._session and self._session.trainer is trainer else None
 
     def _current(self, trainer: Any, may_start: bool = True) -> Session:
-        """A `fit` begins as late as it can, so that it sees what `on_train_start` hooks did to the weights."""
+        """A `fit` begins as late as it can, to see what `on_train_start` hooks did to the weights."""
         session, is_starting = self._session_of(trainer), self._is_starting and may_start
         if session and not is_starting:
             return session

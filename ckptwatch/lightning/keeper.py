@@ -43,7 +43,7 @@ class Keeper:
             self._keep(report, path, link=True)
 
     def before_overwrite(self, threatened: list[Report], path: str, incoming: Report, *, link: bool) -> None:
-        """Keep those that the incoming save does not supersede. A link serves only if the write is a rename."""
+        """Keep those that the incoming save does not supersede. A link serves only before a rename."""
         clean = next(self._history.clean(), None)
         is_healthy = all(report.verdict not in ("warning", "error") for report in self._history.branch)
         for report in threatened:

@@ -13,7 +13,7 @@ from ckptwatch.report.tensorboard import Board, FolderWriter, overview
 
 
 class Outputs:
-    """Uses the user's TensorBoard writer: a second one in its folder would hide its points from a live server."""
+    """Uses the user's TensorBoard writer: a second in its folder would hide it from a live server."""
 
     def __init__(self, trainer: Any, history: History, limits: TensorBoardLimits) -> None:
         self._trainer = trainer

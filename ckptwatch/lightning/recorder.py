@@ -79,7 +79,7 @@ class Recorder:
         writer: str,
         before_write: Callable[[], object] = lambda: None,
     ) -> None:
-        """`writer` is `stock` for Lightning's plain file writer, `foreign` for one that returns early, or `custom`."""
+        """`writer` is `stock` (Lightning's plain file writer), `foreign` (it returns early) or `custom`."""
         if threatened and writer == "stock" and self._write_aside(save, scan, write, threatened):
             return
         before = None

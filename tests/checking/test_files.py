@@ -57,7 +57,7 @@ def test_the_files_and_the_history_agree(faulty, cli):
 
 
 def test_the_first_screen_has_the_three_answers(faulty, cli):
-    root, watch = faulty
+    root, _ = faulty
     top = "\n".join(cli("check", root / "lightning_logs").out.splitlines()[:4])
     assert "step 12" in top and "net.0.weight" in top and "epoch=1-step=8.ckpt" in top
 
@@ -77,6 +77,8 @@ def test_logdir_gets_what_the_callback_wrote(faulty, cli, tmp_path, source):
         ({"epoch=10.ckpt": 10, "epoch=9.ckpt": 9}, [9, 10]),
         ({"model_10.pth": 10, "model_2.pth": 2, "model_1.pth": 1}, [1, 2, 10]),
         ({"net-000002.safetensors": 2, "net-000001.safetensors": 1, "net.safetensors": 3}, [1, 2, 3]),
+        ({"model_2_acc_55.pt": 2, "model_1_acc_70.pt": 1}, [1, 2]),
+        ({"epoch1_iter5.pt": 3, "epoch0_iter5.pt": 1, "epoch0_iter9.pt": 2}, [0, 0, 1]),
         ({"b.pt": 1, "a.pt": 2}, [0, 1]),
         ({"step_10.pt": 10, "step_20.pt": 20, "step_30.pt": 30, "best.pt": 10}, [10, 20, 30]),
     ],
@@ -165,6 +167,13 @@ def test_lightning_run_twice_into_one_folder(tmp_path, saving, has_times):
     assert ckptwatch.check(tmp_path / "saves", run=run.other_runs[0]).verdict == "error"
 
 
+def test_a_longer_second_run_is_known_by_its_last_ckpt(tmp_path):
+    for callbacks, epochs in (([At(6, poison)], 2), ([], 4)):
+        fit(tmp_path, *callbacks, ModelCheckpoint(tmp_path / "saves", save_last=True), epochs=epochs)
+    run = ckptwatch.check(tmp_path / "saves")
+    assert verdicts(run) == [(16, "ok")] and run.last_good.path.endswith("step=16.ckpt")
+
+
 def test_one_run_s_versioned_names_stay_together(tmp_path):
     fit(tmp_path, ModelCheckpoint(tmp_path / "saves", filename="model", monitor="step", save_top_k=-1))
     run = ckptwatch.check(tmp_path / "saves")
@@ -185,3 +194,40 @@ def test_a_file_may_vanish_during_the_check(tmp_path):
     write(tmp_path, {f"step_{step}.pt": step for step in (10, 20, 30)})
     run = ckptwatch.check(tmp_path, progress=lambda *_: (tmp_path / "step_20.pt").unlink(missing_ok=True))
     assert verdicts(run) == [(10, "ok"), (30, "ok")]
+
+
+def test_files_that_are_no_saves_of_the_model(tmp_path):
+    write(tmp_path, {"step_10.pt": 10, "step_20.pt": 20})
+    torch.save({"losses": [1.0, 0.5]}, tmp_path / "history.pt")
+    torch.save(torch.ones(10, 3), tmp_path / "predictions.pt")
+    (tmp_path / "tokens.bin").write_bytes(bytes(range(256)) * 9)
+    run = ckptwatch.check(tmp_path)
+    assert verdicts(run) == [(10, "ok"), (20, "ok")] and len(run.other_runs) == 3
+    assert [save.epoch for save in run.saves] == [None, None]
+    for content in (lambda path: path.write_bytes(b"PK\x03\x04"), lambda path: torch.save({}, path)):
+        content(tmp_path / "last.pt")
+        assert ckptwatch.check(tmp_path).verdict == "error"
+
+
+def test_kohya_s_state_folders_are_another_series(tmp_path):
+    for epoch, name in enumerate(("style-000001", "style-000002", "style"), 1):
+        metadata = {"ss_steps": f"{epoch}0", "ss_epoch": str(epoch)}
+        save_file(weights(epoch, "lora_unet"), tmp_path / f"{name}.safetensors", metadata)
+        (tmp_path / f"{name}-state").mkdir()
+        save_file(weights(epoch), tmp_path / f"{name}-state/model.safetensors")
+    assert verdicts(ckptwatch.check(tmp_path)) == [(10, "ok"), (20, "ok"), (30, "ok")]
+
+
+@pytest.mark.parametrize(
+    ("key", "epochs"),
+    [
+        ("current_epoch", {"checkpoint_final.pth": 3, "checkpoint_latest.pth": 2, "checkpoint_best.pth": 1}),
+        ("epoch", {"checkpoint-1.pth": 1, "checkpoint-2.pth": 2, "last.pth": 3, "checkpoint-3.pth": 3}),
+    ],
+    ids=["nnU-Net", "timm"],
+)
+def test_the_epoch_in_a_file_places_it(tmp_path, key, epochs):
+    for index, (name, epoch) in enumerate(epochs.items()):
+        torch.save({"state_dict": weights(epoch), key: epoch}, tmp_path / name)
+        os.utime(tmp_path / name, (index, index))
+    assert verdicts(ckptwatch.check(tmp_path)) == [(1, "ok"), (2, "ok"), (3, "ok")]

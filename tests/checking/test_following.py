@@ -7,15 +7,16 @@ import time
 
 import pytest
 import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
 from safetensors.torch import save, save_file
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import ckptwatch
-from ckptwatch import Watcher
+from ckptwatch import CkptWatch, Watcher
 from ckptwatch.checking import following
 from ckptwatch.checking.files import FileRun
 from tests.checking.test_files import weights, write
-from tests.training import verdicts
+from tests.training import At, fit, poison, verdicts
 
 
 @pytest.fixture
@@ -148,3 +149,14 @@ def test_a_live_hugging_face_trainer(tmp_path, cli):
     timeline = ckptwatch.check(tmp_path)
     assert verdicts(timeline) == [(5, "ok"), (10, "ok"), (15, "error"), (20, "error")]
     assert timeline.saves[0].metrics["loss"] == trainer.state.log_history[0]["loss"]
+
+
+def test_it_follows_the_files_of_a_lightning_run_across_a_resume(tmp_path, follower):
+    def saving(every):
+        return ModelCheckpoint(tmp_path, save_top_k=-1, every_n_epochs=every)
+
+    look = follower()
+    fit(tmp_path / "logs", At(10, poison), watch := CkptWatch(), saving(1), epochs=3)
+    assert look() == [(4, "ok"), (8, "ok"), (12, "error")]
+    fit(tmp_path / "logs", CkptWatch(), saving(2), ckpt_path=watch.last_good.path)
+    assert look() == [(4, "ok"), (8, "ok"), (16, "ok")]

@@ -29,7 +29,9 @@ def same(one, other):
         return all(same(getattr(one, f.name), getattr(other, f.name)) for f in dataclasses.fields(one))
     if isinstance(one, dict):
         return list(one) == list(other) and all(same(one[key], other[key]) for key in one)
-    return type(one) is type(other) and (np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+    return type(one) is type(other) and (
+        np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other
+    )
 
 
 def test_a_snapshot_comes_back_whole(tmp_path):

@@ -62,15 +62,30 @@ NAN_IN_SHARD = At(12, on_rank(1, poison_shard))
 CASES = {
     "ddp": lambda: (Model(), CkptWatch(), [], ddp()),
     "ddp-drift": lambda: (Model(), CkptWatch(), [At(8, on_rank(1, drift))], ddp()),
-    "ddp-async-drift": lambda: (Model(), CkptWatch(), [At(8, on_rank(1, drift))], ddp(plugins=[AsyncCheckpointIO()])),
+    "ddp-async-drift": lambda: (
+        Model(),
+        CkptWatch(),
+        [At(8, on_rank(1, drift))],
+        ddp(plugins=[AsyncCheckpointIO()]),
+    ),
     "ddp-stop": lambda: (Model(), CkptWatch(STOP), [At(8, poison), ModelCheckpoint(save_last=True)], ddp()),
     "ddp-raise": lambda: (Model(), CkptWatch(RAISE), [At(8, poison)], ddp()),
-    "ddp-async-raise": lambda: (Model(), CkptWatch(RAISE), [At(8, poison)], ddp(plugins=[AsyncCheckpointIO()])),
+    "ddp-async-raise": lambda: (
+        Model(),
+        CkptWatch(RAISE),
+        [At(8, poison)],
+        ddp(plugins=[AsyncCheckpointIO()]),
+    ),
     "ddp-broken-0": lambda: (Model(), CkptWatch(STOP), [At(1, on_rank(0, break_scan))], ddp()),
     "fsdp": lambda: (Sharded(), CkptWatch(weights=["net.0"], activations=["net.2"]), [], sharded()),
     "fsdp-full": lambda: (Sharded(), CkptWatch(weights=["net.0"]), [], sharded(distributed=False)),
     "fsdp-stop": lambda: (Sharded(), CkptWatch(STOP), [NAN_IN_SHARD], sharded()),
-    "fsdp-overwrite": lambda: (Sharded(), CkptWatch(STOP), [NAN_IN_SHARD, ModelCheckpoint(save_last=True)], sharded()),
+    "fsdp-overwrite": lambda: (
+        Sharded(),
+        CkptWatch(STOP),
+        [NAN_IN_SHARD, ModelCheckpoint(save_last=True)],
+        sharded(),
+    ),
     "fsdp-full-overwrite": lambda: (
         Sharded(),
         CkptWatch(STOP),
@@ -96,7 +111,12 @@ def main(root):
         measuring.scan = scan
         torch.distributed.barrier()
         last_good = watch.last_good and watch.last_good.path
-        seen[name] = {"verdicts": verdicts(watch), "step": trainer.global_step, "error": error, "last_good": last_good}
+        seen[name] = {
+            "verdicts": verdicts(watch),
+            "step": trainer.global_step,
+            "error": error,
+            "last_good": last_good,
+        }
         (root / f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
 
 

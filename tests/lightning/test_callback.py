@@ -41,7 +41,10 @@ def assert_describes_files(watch):
     for report in watch.reports:
         recorded = history.snapshot(report.id).tensors
         assert [s.to_dict() for s in recorded.values()] == [
-            {key: getattr(t, key) if key not in ("shape", "quantiles") else list(getattr(t, key)) for key in s.to_dict()}
+            {
+                key: getattr(t, key) if key not in ("shape", "quantiles") else list(getattr(t, key))
+                for key in s.to_dict()
+            }
             for t, s in zip(ckptwatch.inspect(report.path).tensors, recorded.values(), strict=True)
         ]
 
@@ -180,7 +183,9 @@ def test_a_bug_is_logged_once_and_training_goes_on(tmp_path, caplog, monkeypatch
     monkeypatch.setattr("ckptwatch.examine.measuring.scan", lambda *_: 1 / 0)
     trainer = fit(tmp_path, watch := CkptWatch({"on_error": "raise"}), ModelCheckpoint(save_last=True))
     assert trainer.global_step == 16 and Path(trainer.checkpoint_callback.last_model_path).exists()
-    assert verdicts(watch) == verdicts(ckptwatch.check(watch.dirpath)) == [(s, "unchecked") for s, _ in HEALTHY]
+    assert (
+        verdicts(watch) == verdicts(ckptwatch.check(watch.dirpath)) == [(s, "unchecked") for s, _ in HEALTHY]
+    )
     assert len(said(caplog)) == 1 and "ZeroDivisionError" in watch.reports[0].not_checked[0]
     assert watch.last_good is None
 
@@ -224,7 +229,9 @@ def test_a_finding_is_printed_once_with_the_file_to_resume_from(tmp_path, caplog
 
 @pytest.mark.parametrize("plugins", [list, lambda: [AsyncCheckpointIO()]], ids=["blocking", "async"])
 def test_stop(tmp_path, caplog, plugins):
-    trainer = fit(tmp_path, At(8, poison), watch := CkptWatch({"on_error": "stop"}), epochs=500, plugins=plugins())
+    trainer = fit(
+        tmp_path, At(8, poison), watch := CkptWatch({"on_error": "stop"}), epochs=500, plugins=plugins()
+    )
     assert trainer.global_step == 8 if not plugins() else trainer.global_step < 2000
     (message,) = (line for line in said(caplog) if "stopping" in line)
     assert watch.last_good.step == 4 and watch.last_good.path in message
@@ -241,7 +248,12 @@ def test_raise_lets_the_write_finish(tmp_path, epochs):
 def test_actions_on_warnings(tmp_path, caplog):
     assert fit(tmp_path, At(20, reinitialise), CkptWatch({"on_warning": "stop"}), epochs=8).global_step == 20
     caplog.clear()
-    fit(tmp_path, At(20, reinitialise), watch := CkptWatch({"on_warning": "ignore", "keep_last_good": False}), epochs=6)
+    fit(
+        tmp_path,
+        At(20, reinitialise),
+        watch := CkptWatch({"on_warning": "ignore", "keep_last_good": False}),
+        epochs=6,
+    )
     assert watch.reports[4].verdict == "warning" and not said(caplog)
 
 
@@ -300,7 +312,10 @@ def test_curves_line_up_with_the_user_s_under_two_optimizers(tmp_path):
                 optimizer.zero_grad()
 
         def configure_optimizers(self):
-            return [torch.optim.Adam(part.parameters()) for part in (nn.Sequential(self.net[0], self.net[1]), self.net[4])]
+            return [
+                torch.optim.Adam(part.parameters())
+                for part in (nn.Sequential(self.net[0], self.net[1]), self.net[4])
+            ]
 
     trainer = fit(tmp_path, watch := CkptWatch(), model=Two(), epochs=2)
     curves = scalars(trainer.log_dir)
@@ -330,6 +345,8 @@ from ckptwatch import CkptWatch
 from tests.training import *
 fit({str(tmp_path)!r}, At(8, poison), CkptWatch(), TQDMProgressBar(), enable_progress_bar=True)
 """
-    run = subprocess.run([sys.executable, "-u", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    run = subprocess.run(
+        [sys.executable, "-u", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
     (line,) = (line for line in run.stdout.replace(b"\r", b"\n").splitlines() if b"ERROR" in line)
     assert line.startswith(b"ckptwatch: ERROR non-finite")

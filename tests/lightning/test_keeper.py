@@ -8,6 +8,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from safetensors.torch import load_file, save_file
 
 import ckptwatch
 from ckptwatch import CkptWatch, paths
@@ -52,7 +53,11 @@ def test_the_last_good_save_survives(tmp_path, saving, writer):
     assert watch.last_good.step == torch.load(watch.last_good.path)["global_step"] == 8
     assert is_finite(watch.last_good.path)
     assert kept_files(tmp_path) == [Path(watch.last_good.path)] == list(tmp_path.glob("saves/*.kept"))
-    assert ckptwatch.check(watch.dirpath).last_good == ckptwatch.check(tmp_path / "saves").last_good == watch.last_good
+    assert (
+        ckptwatch.check(watch.dirpath).last_good
+        == ckptwatch.check(tmp_path / "saves").last_good
+        == watch.last_good
+    )
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -89,7 +94,11 @@ def test_a_full_save_is_kept_though_a_newer_one_has_weights_only(tmp_path):
     light = ModelCheckpoint(tmp_path / "light", save_weights_only=True, save_top_k=-1)
     fit(tmp_path, At(14, poison), watch := CkptWatch(), full, light)
     (kept,) = kept_files(tmp_path)
-    assert watch.last_good.step == 12 and torch.load(kept)["global_step"] == 8 and torch.load(kept)["optimizer_states"]
+    assert (
+        watch.last_good.step == 12
+        and torch.load(kept)["global_step"] == 8
+        and torch.load(kept)["optimizer_states"]
+    )
 
 
 def test_it_can_be_turned_off(tmp_path):
@@ -151,3 +160,16 @@ def test_kill_9_at_every_change_to_the_disk(tmp_path, saving):
         if not was_killed:
             break
     assert 10 < moment < 99 and verdicts(result)[-1] == (12, "error")
+
+
+def test_an_overwrite_that_samples_cannot_tell_from_the_old_file(tmp_path):
+    """Safetensors has no checksum, and in a mostly frozen model little of the file changes."""
+
+    class Safe(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            frozen = {"a": torch.ones(10_000), "z": torch.ones(1_000_000)}
+            save_file({**frozen, "m": checkpoint["state_dict"]["net.0.weight"]}, path)
+
+    fit(tmp_path, At(10, poison), watch := CkptWatch(), ModelCheckpoint(filename="model"), plugins=[Safe()])
+    assert watch.last_good.step == 8 and load_file(watch.last_good.path)["m"].isfinite().all()

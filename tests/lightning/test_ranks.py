@@ -69,16 +69,26 @@ def test_a_failure_on_one_rank_hangs_none(seen, case):
 def test_merged_shards_match_a_single_process(root, seen, case):
     assert seen[case]["verdicts"] == HEALTHY
     history = open_history(root / case)
-    merged, whole = history.snapshot(history.branch[-1].id), examine(seen[case]["last_good"], load_policy())[1]
+    merged, whole = (
+        history.snapshot(history.branch[-1].id),
+        examine(seen[case]["last_good"], load_policy())[1],
+    )
     assert merged.digests == whole.digests and merged.optimizer_state.keys() == merged.parameters.keys()
     for name, stats in whole.tensors.items():
         ours = merged.tensors[name]
-        assert (ours.min, ours.max, ours.zeros, ours.quantiles) == (stats.min, stats.max, stats.zeros, stats.quantiles)
+        assert (ours.min, ours.max, ours.zeros, ours.quantiles) == (
+            stats.min,
+            stats.max,
+            stats.zeros,
+            stats.quantiles,
+        )
         assert (ours.mean, ours.std) == pytest.approx((stats.mean, stats.std), rel=1e-9, abs=1e-15)
         assert ours.sketch == pytest.approx(stats.sketch, rel=1e-5, abs=1e-6)
     tensors = open_checkpoint(seen[case]["last_good"]).tensors
     exported = list(Path(history.root).glob("weights/step=16/*.npy"))
-    assert len(exported) == 2 and all(np.array_equal(np.load(p), tensors[p.stem].to_numpy()) for p in exported)
+    assert len(exported) == 2 and all(
+        np.array_equal(np.load(p), tensors[p.stem].to_numpy()) for p in exported
+    )
 
 
 def test_activations_under_fsdp2(root, seen):
@@ -115,4 +125,6 @@ def test_torchrun_splits_one_checkpoint(tmp_path, cli):
     alone = cli("inspect", tmp_path / "model.safetensors", "--json").json
     assert split["findings"] == alone["findings"] != []
     for ours, theirs in zip(split["tensors"], alone["tensors"], strict=True):
-        assert ours == {key: pytest.approx(v, rel=1e-9) if isinstance(v, float) else v for key, v in theirs.items()}
+        assert ours == {
+            key: pytest.approx(v, rel=1e-9) if isinstance(v, float) else v for key, v in theirs.items()
+        }

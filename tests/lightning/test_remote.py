@@ -16,9 +16,15 @@ def test_a_run_on_an_object_store(s3, save_last):
     assert verdicts(watch) == [(4, "ok"), (8, "ok"), (12, "error"), (16, "error")]
     assert watch.last_good.step == 8 and watch.last_good.path.endswith(".kept")
     assert ckptwatch.inspect(watch.last_good.path).verdict == "ok"
-    assert ckptwatch.check(f"{s3.url}/ckptwatch").last_good == ckptwatch.check(f"{s3.url}/saves").last_good == watch.last_good
+    assert (
+        ckptwatch.check(f"{s3.url}/ckptwatch").last_good
+        == ckptwatch.check(f"{s3.url}/saves").last_good
+        == watch.last_good
+    )
     files = fsspec.filesystem("s3").find(s3.url)
-    assert sum(name.endswith("net.0.weight.npy") for name in files) == 3 and any("tfevents" in name for name in files)
+    assert sum(name.endswith("net.0.weight.npy") for name in files) == 3 and any(
+        "tfevents" in name for name in files
+    )
 
     resumed = CkptWatch(dirpath=f"{s3.url}/second")
     fit(s3.url, resumed, saving(), logger=False, ckpt_path=watch.last_good.path)

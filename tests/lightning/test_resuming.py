@@ -30,7 +30,9 @@ def test_a_resume_from_the_kept_save_starts_a_branch(tmp_path):
 
     fit(tmp_path, At(10, poison), first := CkptWatch(dirpath=tmp_path / "history"), saving())
     kept = first.last_good.path
-    trainer = fit(tmp_path, second := CkptWatch(dirpath=tmp_path / "history"), saving(), ckpt_path=kept, epochs=6)
+    trainer = fit(
+        tmp_path, second := CkptWatch(dirpath=tmp_path / "history"), saving(), ckpt_path=kept, epochs=6
+    )
     run = ckptwatch.check(tmp_path / "history")
     assert (run.verdict, run.first_bad_step, run.last_good.step) == ("ok", None, 24)
     assert run.abandoned == [report.id for report in first.reports[2:]]
@@ -94,7 +96,9 @@ def test_healthy_resumes(tmp_path, case):
     precision = "64-true" if case == "wider" else None
     fit(tmp_path, watch := CkptWatch(), *callbacks(), ckpt_path=path, precision=precision)
     assert watch.reports[0].parent == first.reports[-1].id
-    assert {rule for r in watch.reports for rule in rules_of(r)} <= ({"structure-changed"} if precision else set())
+    assert {rule for r in watch.reports for rule in rules_of(r)} <= (
+        {"structure-changed"} if precision else set()
+    )
 
 
 def test_a_checkpoint_cannot_steer_where_the_history_goes(tmp_path):
