@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import html
-import io
+import itertools
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 SCHEMA = 1
@@ -29,9 +30,15 @@ class Record:
 
     def to_json(self) -> str:
         """What the command line prints under `--json`."""
-        text = io.StringIO()  # `dumps` holds every token at once: 200 MB for 50,000 tensors.
-        json.dump({"schema": SCHEMA, **self.to_dict()}, text, allow_nan=False, indent=2)
-        return text.getvalue()
+        return "".join(self.json_pieces())
+
+    def json_pieces(self) -> Iterator[str]:
+        """`to_json` in pieces. At once, the dicts and tokens of 50,000 tensors take 200 MB."""
+        content = {name: _plain_but_records(getattr(self, name)) for name in _names(self)}
+        encoder = json.JSONEncoder(allow_nan=False, indent=2, default=plain)
+        tokens = encoder.iterencode({"schema": SCHEMA, **content})
+        while piece := "".join(itertools.islice(tokens, 10_000)):
+            yield piece
 
     def _repr_html_(self) -> str:
         return _html(self._in_notebook())
@@ -60,6 +67,10 @@ def plain(value: Any) -> Any:
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
+def _plain_but_records(value: Any) -> Any:
+    return value if isinstance(value, list) and all(isinstance(v, Record) for v in value) else plain(value)
+
+
 def _names(record: Any) -> tuple[str, ...]:
     cls: Any = type(record)
     return public_fields(cls)
@@ -76,7 +87,9 @@ def _html(value: Any) -> str:
     if isinstance(value, tuple) and all(type(size) is int for size in value):
         return "×".join(map(str, value)) or "scalar"
     if not isinstance(value, list):
-        return html.escape(f"{value:.4g}" if isinstance(value, float) else str("" if value is None else value))
+        return html.escape(
+            f"{value:.4g}" if isinstance(value, float) else str("" if value is None else value)
+        )
     if not value or not dataclasses.is_dataclass(value[0]):
         more = f" and {len(value) - _NOTEBOOK_ROWS:,} more" if len(value) > _NOTEBOOK_ROWS else ""
         return ", ".join(map(_html, value[:_NOTEBOOK_ROWS])) + more

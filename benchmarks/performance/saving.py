@@ -1,6 +1,7 @@
 """A Lightning save with Adam's state, and the steps between saves."""
 
 import gc
+import math
 import os
 import statistics
 import time
@@ -34,12 +35,16 @@ class Duel(pl.Callback):
         self._module, self._folder, self._overwrites = module, folder, overwrites
         self._watch, self._plugin = CkptWatch(), plugin
 
-    def run(self, saves):
+    def run(self, saves, budget=math.inf):
+        """On a slow disk it stops after `budget` seconds, with at least three saves to go by."""
+        self._deadline = time.monotonic() + budget
         self._bare = models.trainer(self._folder, 1, plugin=self._plugin())
         self._bare.fit(self._module)
         models.trainer(self._folder, saves, [self._watch, self], self._plugin()).fit(self._module)
         reports = self._watch.reports
-        assert len(reports) == saves and all(r.verdict in ("ok", "warning") for r in reports), reports[-1]
+        assert len(reports) == len(self.times[True]) and all(
+            r.verdict in ("ok", "warning") for r in reports
+        ), reports[-1]
         return self
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
@@ -53,6 +58,7 @@ class Duel(pl.Callback):
             self.times[is_watched].append((blocked, blocked + waited))
             if not self._overwrites:
                 os.remove(path)
+        trainer.should_stop = index >= 3 and time.monotonic() > self._deadline
 
     def medians(self, which=0, saves=slice(1, None)):
         """With and without. The first save has nothing to be compared with, or to overwrite."""
@@ -61,11 +67,11 @@ class Duel(pl.Callback):
 
 def save(name, model, folder, repeats):
     module, is_exempt = models.Module(model), name == models.SMALL
-    saves = 2 if is_exempt else 3 + repeats
+    saves = 2 if is_exempt else 1 + 4 * repeats
     gc.collect()
-    yield ratio(BLOCKING, *Duel(module, folder).run(saves).medians(), is_exempt)
+    yield ratio(BLOCKING, *Duel(module, folder).run(saves, 10 * repeats).medians(), is_exempt)
     if not is_exempt:
-        duel = Duel(module, folder, AsyncCheckpointIO).run(saves)
+        duel = Duel(module, folder, AsyncCheckpointIO).run(saves, 10 * repeats)
         yield ratio(BLOCKED, *duel.medians())
         yield ratio(LANDED, *duel.medians(1))
 

@@ -18,9 +18,11 @@ from ckptwatch.errors import CheckpointError, DamagedCheckpointError, FileChange
 _ATTEMPTS = 4
 _SMALL_READ = 1 << 19
 _READ_AHEAD = 1 << 21
+_TINY_READ, _MANY_READS, _LOCAL_READ_AHEAD = 1 << 14, 1024, 1 << 17
+"""A local file reads ahead too, once it has been opened for many tiny reads."""
 
 _windows: deque[tuple[object, int, bytes]] = deque(maxlen=16)
-"""What was last read ahead from stores. One pool for all files stays bounded with any number of shards."""
+"""What was last read ahead. One pool for all files stays bounded with any number of shards."""
 
 
 class File:
@@ -40,7 +42,15 @@ class File:
             return
         if self.is_remote:
             out[:] = (self._fetch if len(out) > _SMALL_READ else self._fetch_ahead)(offset, len(out))
-            return
+        elif len(out) > _TINY_READ:
+            self._read_local(offset, out)
+        elif self._small_reads < _MANY_READS:
+            self._small_reads += 1
+            self._read_local(offset, out)
+        else:
+            out[:] = self._fetch_ahead(offset, len(out))
+
+    def _read_local(self, offset: int, out: memoryview) -> None:
         try:
             with open(self.path, "rb", buffering=0) as file:
                 file.seek(offset)
@@ -126,15 +136,18 @@ class File:
         """The more small reads there are, the further a request reads ahead: few bytes go to the headers
         of a few large tensors, and few requests to thousands of small ones."""
         self._small_reads += 1
-        for token, start, data in tuple(_windows):
+        for token, start, data in reversed(tuple(_windows)):
             if token is self._token and start <= offset and offset + count <= start + len(data):
                 return data[offset - start : offset - start + count]
-        ahead = min(1024 * self._small_reads, _READ_AHEAD)
+        ahead = min(1024 * self._small_reads, _READ_AHEAD if self.is_remote else _LOCAL_READ_AHEAD)
         data = self._fetch(offset, min(count + ahead, self.size - offset))
         _windows.append((self._token, offset, data))
         return data[:count]
 
     def _fetch(self, offset: int, count: int) -> bytes:
+        if not self.is_remote:
+            self._read_local(offset, local := memoryview(bytearray(count)))
+            return bytes(local)
         failure: object = "the reply was short"
         # A blocking file system opens a file for each range, and would read megabytes ahead in it.
         options = {} if self._fs.async_impl else {"cache_type": "none"}

@@ -25,12 +25,16 @@ class FailOn(str, enum.Enum):
     warning = "warning"
 
 
-CheckpointArgument = Annotated[str, typer.Argument(metavar="CKPT", help="A checkpoint: a file, folder or URL.")]
+CheckpointArgument = Annotated[
+    str, typer.Argument(metavar="CKPT", help="A checkpoint: a file, folder or URL.")
+]
 KeyOption = Annotated[str | None, typer.Option("--key", help="Where in the checkpoint the weights are.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 TensorsOption = Annotated[
     list[str] | None,
-    typer.Option("-t", "--tensor", metavar="PATTERN", help="A name, a module, a glob or re:REGEX. Repeatable."),
+    typer.Option(
+        "-t", "--tensor", metavar="PATTERN", help="A name, a module, a glob or re:REGEX. Repeatable."
+    ),
 ]
 RunOption = Annotated[str | None, typer.Option("--run", help="The run's id, where a folder has several.")]
 PolicyOption = Annotated[
@@ -70,7 +74,8 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
 def show(result: R, as_json: bool, render: Callable[[R], Any]) -> None:
     """Print `result` as JSON, or whatever rich renderable `render` makes of it."""
     if as_json:
-        print(result.to_json())
+        sys.stdout.writelines(result.json_pieces())
+        print()
     else:
         from ckptwatch.report.text import console
 

@@ -28,7 +28,9 @@ _PART = 8 * CHUNK
 _BATCH = 256
 """The tensors of one task."""
 _TINY = 4096
-"""Up to here, copying values costs less than a call of their own, which has to win back the GIL."""
+"""Up to here, copying a tensor costs less than finding its address, or than a call of its own."""
+_RUNS = 4096
+"""The runs of one call, for a shard with short rows."""
 _FOLD = 16
 """So many parts are merged at once, which bounds their memory."""
 
@@ -98,8 +100,8 @@ class _Run:
 
     def tasks(self, left: int, threads: int) -> Iterator[Callable[[], _Done]]:
         """Batches shrink as fewer values are `left`, so that the threads finish together."""
-        batches: dict[tuple[DType, bool], list[int]] = defaultdict(list)
-        sizes: dict[tuple[DType, bool], int] = defaultdict(int)
+        batches: dict[tuple[DType, bool, bool], list[int]] = defaultdict(list)
+        sizes: dict[tuple[DType, bool, bool], int] = defaultdict(int)
         for index, item in self._items.items():
             tensor = item.tensor
             left -= tensor.numel
@@ -107,7 +109,7 @@ class _Run:
                 for start in range(0, max(tensor.numel, 1), _PART):
                     yield functools.partial(self._scan_part, index, start, min(start + _PART, tensor.numel))
                 continue
-            kind = (tensor.dtype, item.detailed)
+            kind = (tensor.dtype, item.detailed, tensor.numel <= _TINY)
             batches[kind].append(index)
             sizes[kind] += tensor.numel
             if len(batches[kind]) == _BATCH or sizes[kind] >= min(
@@ -121,21 +123,29 @@ class _Run:
     def _scan_batch(self, indices: list[int]) -> _Done:
         items = [self._items[index] for index in indices]
         scanner = Scanner(self._buffers.work, items[0].tensor.dtype, items[0].detailed, len(items), True)
-        runs, held = [], []
-        for row, item in enumerate(items):
-            tensor = item.tensor
-            is_lasting = tensor.is_resident or tensor.numel <= _TINY
-            for start, raw in self._chunks(tensor, 0, tensor.numel):
-                held.append(raw.copy() if is_lasting and not tensor.is_resident else raw)
-                runs.append((address_of(held[-1]), len(raw), start, row, tensor.numel))
-                if not is_lasting:
-                    scanner.add(runs)
-                    runs, held = [], []
-        if runs:
-            scanner.add(runs)
+        tensors = [item.tensor for item in items]
+        (self._add_tiny if tensors[0].numel <= _TINY else self._add_in_place)(scanner, tensors)
         records = scanner.records([item.header for item in items])
         results: dict[int, Result] = dict(zip(indices, records, strict=True))
         return lambda: results, sum(record.numel for record in records)
+
+    def _add_tiny(self, scanner: Scanner, tensors: list[Tensor]) -> None:
+        scratch, sizes = self._buffers.scratch, np.array([tensor.numel for tensor in tensors])
+        data = b"".join(
+            [tensor.read(0, tensor.numel, scratch).tobytes() for tensor in tensors if tensor.numel]
+        )
+        offsets = (np.cumsum(sizes) - sizes) * tensors[0].dtype.itemsize
+        addresses = address_of(np.frombuffer(data, np.uint8)) + offsets
+        scanner.add(_table(addresses, sizes, 0, np.arange(len(sizes)), sizes))
+
+    def _add_in_place(self, scanner: Scanner, tensors: list[Tensor]) -> None:
+        runs = []
+        for row, tensor in enumerate(tensors):
+            for start, raw in self._chunks(tensor, 0, tensor.numel):
+                runs.append((address_of(raw), len(raw), start, row, tensor.numel))
+                if not tensor.is_resident or row == len(tensors) - 1:  # The next read would overwrite `raw`.
+                    scanner.add(runs)
+                    runs = []
 
     def _scan_part(self, index: int, start: int, stop: int) -> _Done:
         item = self._items[index]
@@ -177,10 +187,14 @@ def _runs(tensor: Tensor, start: int, raw: np.ndarray, row_size: int) -> Iterato
         if size != whole_size:
             break
     firsts = range(start // length * length, stop, length)
-    for batch in (firsts[at : at + _TINY] for at in range(0, len(firsts), _TINY)):
+    for batch in (firsts[at : at + _RUNS] for at in range(0, len(firsts), _RUNS)):
         bounds = np.clip(np.arange(batch.start, batch[-1] + length + 1, length), start, stop)
         corners = np.unravel_index(bounds[:-1], tensor.shape)
         steps = zip(corners, tensor.shard.offsets, row_major_strides(whole), strict=True)
         positions = sum((corner + at) * stride for corner, at, stride in steps)
         addresses = address_of(raw) + (bounds[:-1] - start) * raw.itemsize
-        yield np.stack(np.broadcast_arrays(addresses, np.diff(bounds), positions, 0, row_size), axis=1)
+        yield _table(addresses, np.diff(bounds), positions, 0, row_size)
+
+
+def _table(*columns: Any) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*columns), axis=1)

@@ -183,7 +183,8 @@ def _records(
 
 def _sketches(padded: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     """In one copy, since each copy gives up the GIL."""
-    packed = padded[:, : sizes.max()][np.arange(sizes.max()) < sizes[:, None]]
+    rows = [row[:size].data for row, size in zip(padded, sizes.tolist(), strict=True)]
+    packed = np.frombuffer(bytearray().join(rows), np.float32)
     return [packed[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(sizes).tolist()])]
 
 

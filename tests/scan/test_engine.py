@@ -189,6 +189,16 @@ def test_a_file_gives_the_same_as_memory(tmp_path):
     assert_matches_oracle(tensors["large.torch.float16"])
 
 
+@pytest.mark.parametrize("write", [save_file, torch.save])
+def test_a_file_of_thousands_of_tiny_tensors(tmp_path, write):
+    tensors = {str(i): torch.full((1 + i % 300,), float(i)) for i in range(3000)}
+    write(tensors, tmp_path / "a")
+    checkpoint = open_checkpoint(tmp_path / "a")
+    found = scan([Item(name, checkpoint.tensors[name]) for name in tensors], threads=2)
+    assert [(stats.min, stats.max) for stats in found] == [(i, i) for i in range(3000)]
+    assert not checkpoint.verify()
+
+
 @pytest.mark.parametrize("shard", [None, Shard((1 << 20, 128), (0, 64))])
 def test_memory_is_bounded(shard):
     tensor = ArrayTensor(np.broadcast_to(np.arange(64, dtype=np.float32), (1 << 20, 64)))
