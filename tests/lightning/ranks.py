@@ -1,4 +1,4 @@
-"""Two-rank runs for test_ranks.py, all in one job since starting one is slow. Each rank writes what it saw."""
+"""Two-rank runs for test_ranks.py, in one job since starting one is slow. Each rank writes what it saw."""
 
 import json
 import sys
