@@ -138,9 +138,10 @@ class Watcher:
             return examine(model, self.policy)[1]
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
         optimizers = [getattr(item, "optimizer", item) for item in given]  # Fabric and Accelerate wrap them.
-        is_module = hasattr(model, "named_parameters")
-        module: Any = getattr(model, "_original_module", model) if is_module else None
-        source: Any = model if module is None else {"state_dict": module.state_dict()}
+        module, source = None, model
+        if hasattr(model, "named_parameters"):
+            module = model._original_module if hasattr(model, "_original_module") else model
+            source = {"state_dict": module.state_dict()}
         if optimizers:
             weights = (
                 source
