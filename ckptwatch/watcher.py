@@ -137,7 +137,8 @@ class Watcher:
         if isinstance(model, str | os.PathLike):
             return examine(model, self.policy)[1]
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
-        optimizers = [getattr(item, "optimizer", item) for item in given]  # Fabric and Accelerate wrap them.
+        # Fabric and Accelerate wrap them.
+        optimizers: list[Any] = [getattr(item, "optimizer", item) for item in given]
         module, source = None, model
         if hasattr(model, "named_parameters"):
             module = model._original_module if hasattr(model, "_original_module") else model
