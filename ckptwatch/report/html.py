@@ -13,7 +13,7 @@ from ckptwatch.findings import RANK, Report, RunReport
 from ckptwatch.records import plain
 from ckptwatch.report.pictures import RAMP
 from ckptwatch.report.series import Series
-from ckptwatch.report.story import Episode, Story
+from ckptwatch.report.story import Episode, retell
 from ckptwatch.report.text import number
 from ckptwatch.rules.base import share
 
@@ -45,15 +45,12 @@ def _template() -> jinja2.Template:
 
 
 def _context(run: RunReport, series: Series) -> dict[str, Any]:
-    branch, story = run.branch, Story()
-    episodes: dict[int, Episode] = {}
+    branch, (story, episodes) = run.branch, retell(run.branch)
     unchecked: dict[str, list[Report]] = {}
     for report in branch:
-        story = story.after(report)
-        episodes.update((id(episode.finding), episode) for episode in story.ongoing)
         for line in report.not_checked:
             unchecked.setdefault(line, []).append(report)
-    ranked = sorted(episodes.values(), key=lambda episode: -RANK[episode.finding.severity])
+    ranked = sorted(episodes, key=lambda episode: -RANK[episode.finding.severity])
     abandoned = set(run.abandoned)
     return {
         "run": run,

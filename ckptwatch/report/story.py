@@ -1,7 +1,8 @@
-"""When a run went wrong and where, from its reports. TensorBoard and the report page tell the same story."""
+"""When a run went wrong and where, from its reports. Every output tells the same story."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ckptwatch.findings import RANK, Finding, Report
@@ -79,6 +80,15 @@ class Story:
         if self.unchecked:
             return f"{self.unchecked:,} of {counted(self.saves, 'save')} not checked"
         return f"No faults in {counted(self.saves, 'save')}"
+
+
+def retell(branch: Iterable[Report]) -> tuple[Story, list[Episode]]:
+    """A whole branch's story, and all its episodes in the order in which they began."""
+    story, episodes = Story(), dict[int, Episode]()
+    for report in branch:
+        story = story.after(report)
+        episodes.update((id(episode.finding), episode) for episode in story.ongoing)
+    return story, list(episodes.values())
 
 
 def _worst(report: Report | None) -> Finding | None:

@@ -12,6 +12,7 @@ from rich.text import Text
 from ckptwatch import paths
 from ckptwatch.findings import RANK, Finding, Report, RunReport, SavedFile
 from ckptwatch.names import counted, listing
+from ckptwatch.report.story import retell
 from ckptwatch.report.text import badge, facts, finding, number, table, text
 from ckptwatch.rules.base import share
 
@@ -70,16 +71,7 @@ def _first(news: list[Finding], severity: str) -> str | None:
 
 
 def _new_findings(branch: list[Report]) -> list[Finding]:
-    """Each finding where it first appears, or gets worse."""
-    return [
-        item
-        for earlier, report in zip([None, *branch], branch, strict=False)
-        for item in report.findings
-        if not any(
-            item.continues(old) and RANK[old.severity] >= RANK[item.severity]
-            for old in (earlier.findings if earlier else ())
-        )
-    ]
+    return [episode.finding for episode in retell(branch)[1]]
 
 
 def _most_telling(news: list[Finding]) -> list[Finding]:
