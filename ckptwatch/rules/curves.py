@@ -12,6 +12,7 @@ from ckptwatch.rules.base import View
 from ckptwatch.snapshot import Snapshot
 
 _VALIDATION_LOSS = re.compile(r"(val|eval|dev).*loss|loss.*(val|eval|dev)", re.IGNORECASE)
+_TARGET = re.compile(r"(^|[._])target")
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/.]?)?loss([_/.]train)?(_epoch)?", re.IGNORECASE)
 
 
@@ -33,6 +34,10 @@ class Curve:
     @property
     def rise(self) -> float:
         return self.now - self.level
+
+    @property
+    def has_progressed(self) -> bool:
+        return self.start - self.level > max(2 * self.noise, abs(self.start) / 10)
 
     def has_lost(self, share: float, noise: float = 4.0) -> bool:
         """Whether it has lost that share of its progress, by that many times its noise."""
@@ -84,7 +89,11 @@ def validates_well(view: View) -> bool:
 
 
 def is_adversarial(snapshot: Snapshot) -> bool:
-    return len({key.partition("/")[0] for key in snapshot.groups}) > 1
+    """Whether the loss chases a moving target, as in a GAN or in Q-learning, and so need not fall."""
+    has_target = any(
+        _TARGET.search(name) and not p.has_grad for name, p in (snapshot.parameters or {}).items()
+    )
+    return has_target or len({key.partition("/")[0] for key in snapshot.groups}) > 1
 
 
 def rate_surge(view: View, since: Snapshot) -> float:

@@ -11,6 +11,7 @@ from ckptwatch.rules.base import Evidence, Rule, View, option, share
 from ckptwatch.rules.curves import Curve
 from ckptwatch.rules.past import WINDOW, Interval
 from ckptwatch.rules.pruning import is_pruning
+from ckptwatch.snapshot import Snapshot
 
 _LOSS_LAG = 12
 """The steps that the recorded loss may take to show a change."""
@@ -36,7 +37,8 @@ class Divergence(Rule):
 
     A smaller loss counts if the weights were thrown much further than ever, and the error stands until the
     loss has recovered. A warm restart, pruning, and a harder task that leaves validation unharmed pass. With
-    several optimizers, as in a GAN, only a violent movement counts.
+    several optimizers or a target network, only a violent movement counts. At a run's first save, the loss
+    must be twenty times what it began with.
     """
 
     name = "divergence"
@@ -50,7 +52,10 @@ class Divergence(Rule):
     min_change: float = option(0.1, "The relative change of the typical matrix that counts as far.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        if view.interval is None or view.errors & {"weight-collapse", "outlier-value"}:
+        if view.errors & {"weight-collapse", "outlier-value"}:
+            return
+        if view.interval is None:
+            yield from _worse_than_untrained(view.snapshot)
             return
         training = curves.training_loss(view)
         for curve in filter(None, (training, *curves.watched(view))):
@@ -89,7 +94,16 @@ class Divergence(Rule):
             return _is_stuck(view, curve)
         if shock.surge > 2 or shock.rate > 2:
             return shock.change > self.min_change / 10
-        return shock.change > self.min_change and not curves.validates_well(view)
+        return curve.has_progressed and shock.change > self.min_change and not curves.validates_well(view)
+
+
+def _worse_than_untrained(snapshot: Snapshot) -> Iterator[Evidence]:
+    """All that a first save can show. A loss that starts near zero gives no scale."""
+    loss = snapshot.loss
+    if not loss or not loss.initial or loss.initial < 0.1 or curves.is_adversarial(snapshot):
+        return
+    if min(loss.value or 0.0, loss.latest or 0.0) > 20 * loss.initial:
+        yield Evidence(f"The training loss is {loss.value:.4g}; it began the run at {loss.initial:.4g}.")
 
 
 def _is_stuck(view: View, curve: Curve) -> bool:

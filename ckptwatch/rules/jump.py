@@ -55,13 +55,19 @@ class WeightJump(Rule):
         slack = self.factor / 3
         if move.relative < self.min_change or looks_pruned(move.old, move.new, move.distance):
             return False
-        if slack < 2 and (crowd.shrank_alone(move) or move.new.name == crowd.culprit):
+        if slack < 2 and (crowd.shrank_alone(move) or (crowd.is_harmed and move.new.name == crowd.odd_one)):
             return True
         if move.excess is None:
             return move.over_bound > 1.5 * slack or (slack < 2 and move.is_replaced and crowd.is_steady)
         if move.over_bound > 1 and move.excess > self.factor:
             return True
-        if move.excess > self.factor / 2 and (move.is_replaced or was_emptied(move.old, move.new)):
+        if move.is_replaced and move.excess > self.factor / 2:
+            return True
+        if move.excess > self.factor / 1.5 and was_emptied(move.old, move.new):
+            return True
+        # The first intervals of a run make for a generous past, so the others' excess is mostly far below 1.
+        is_odd = move.new.name == crowd.odd_one and move.new.numel >= 256
+        if is_odd and move.excess > self.factor * max(crowd.excess, 0.4):
             return True
         is_far = move.new.is_matrix and move.relative > 0.5 and move.old.rms > crowd.rms / 2
         if is_far and move.excess > self.factor * crowd.leeway:
@@ -86,8 +92,8 @@ class _Crowd:
         loss = None if curves.is_adversarial(view.snapshot) else curves.training_loss(view)
         is_waking = bool(loss and loss.rise < -2 * loss.noise and self.excess > 1.2)
         self.leeway = _leeway(view, interval, is_waking)
-        is_harmed = loss and loss.has_lost(0.1) and not curves.is_reheated(view)
-        self.culprit = interval.culprit if is_harmed else None
+        self.odd_one = None if curves.is_adversarial(view.snapshot) else interval.culprit
+        self.is_harmed = bool(loss and loss.has_lost(0.1) and not curves.is_reheated(view))
 
     def surprise(self, move: Move) -> float:
         return move.excess or move.pace / (self.pace or 1.0)

@@ -17,10 +17,6 @@ from ckptwatch.snapshot import Snapshot
 from ckptwatch.stats import TensorStats
 
 _ADAPTER_UP = re.compile(r"lora_(embedding_)?b\b|lora[._]up\b", re.IGNORECASE)
-_FOLLOWER = re.compile(
-    r"(^|[._])(ema|teacher|target|momentum|shadow|avg|average|codebook|cluster|queue|center|quantizer?|vq|running)",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -28,9 +24,10 @@ class NotLearning(Rule):
     """A trainable tensor does not move, with the cause.
 
     The causes are: not in the optimizer, no gradient, a gradient of zero, a learning rate that died early,
-    updates that are rounded away, and gradients far under Adam's ε. Frozen layers, unused biases, a
-    loss that has reached zero and a schedule that ends at zero pass, and an idle expert gets a note. Bare
-    files don't say what is trainable, so there only a model that has not moved at all gets a warning.
+    updates that are rounded away, and gradients far under Adam's ε. Frozen layers, unused biases, target
+    networks, a loss that has reached zero and a schedule that ends at zero pass, and an idle expert gets a
+    note. Bare files don't say what is trainable, so there only a model that has not moved at all
+    gets a warning.
     """
 
     name = "not-learning"
@@ -82,7 +79,7 @@ def _level_of_rest(view: View) -> Severity:
     """A schedule that ends at zero lets the model slow down before it rests."""
     intervals, (fastest, _) = view.past.intervals, view.past.fastest
     has_slowed = bool(intervals) and 0 < intervals[-1].typical_change < fastest / 100
-    return "note" if has_slowed or (view.snapshot.averaged and view.snapshot.other_weights) else "warning"
+    return "note" if has_slowed or (view.snapshot.averaged and view.snapshot.other_weights) else "error"
 
 
 @dataclass
@@ -106,7 +103,7 @@ class AdapterInert(Rule):
         # Warm-up may start at a learning rate of zero.
         if not inert or (snapshot.step is not None and snapshot.step <= 1):
             return
-        parameters = [snapshot.parameters[name] for name in inert if name in (snapshot.parameters or {})]
+        parameters = [found for name in inert if (found := (snapshot.parameters or {}).get(name))]
         cause = ""
         if parameters and not any(parameter.requires_grad for parameter in parameters):
             cause = " They are frozen."
@@ -165,7 +162,7 @@ def _rewritten_statistics(view: View, baseline: Snapshot) -> Iterator[Evidence]:
     changes = view.snapshot.changes
     for name in filter(lambda name: leaf_of(name).startswith("running_"), changes):
         is_resting = changes.get(f"{module_of(name)}.num_batches_tracked") == baseline.changes.get(name) == 0
-        if changes[name] and is_resting and not _FOLLOWER.search(module_of(name)):
+        if changes[name] and is_resting and not changes.get(f"{module_of(name)}.weight"):
             yield Evidence(
                 f"{name} has changed since step {baseline.step}, yet its layer saw no batch.", name
             )
@@ -173,7 +170,7 @@ def _rewritten_statistics(view: View, baseline: Snapshot) -> Iterator[Evidence]:
 
 def _follows_another(view: View, stats: TensorStats) -> bool:
     """Whether the tensor is named like a follower, or is near a trained twin in another part of the model."""
-    if _FOLLOWER.search(stats.name):
+    if stalls.FOLLOWER.search(stats.name):
         return True
     numbers = re.findall(r"\d+", stats.name)
     return any(

@@ -16,6 +16,7 @@ _CAUSES = (
     "weight-jump",
     "runaway-moments",
     "optimizer-reset",
+    "non-finite-optimizer",
     "negative-variance",
     "frozen-changed",
     "non-finite-activation",
@@ -73,7 +74,8 @@ class MetricRegression(Rule):
         worse = [curve for curve in curves.watched(view) if self._has_regressed(view, curve, lost)]
         if training and training.has_lost(lost, self.noise):
             is_harder = not training.has_lost(2.0) and curves.validates_well(view)
-            worse = worse if is_harder else [training, *worse]
+            is_drift = not training.has_progressed and training.rise < abs(training.level)
+            worse = worse if is_harder or is_drift else [training, *worse]
         if worse and not view.has_found(_CAUSES, WINDOW) and not is_pruning(view):
             yield Evidence("; ".join(curve.story() for curve in worse) + ".")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.base import View
 from ckptwatch.rules.past import Interval
-from ckptwatch.rules.pruning import is_pruned
+from ckptwatch.rules.pruning import is_pruned, lost_large_values
 from ckptwatch.stats import TensorStats
 
 _ADAMS = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam", "NAdam", "Adamax", "Adagrad", "Lion")
@@ -50,6 +50,9 @@ class Move:
 def measure(view: View, name: str, old: TensorStats, new: TensorStats) -> Move | None:
     distance, interval = view.snapshot.changes.get(name), view.interval
     if not distance or interval is None or is_pruned(view, name) or old.dtype != new.dtype:
+        return None
+    has_new_zeros = (new.zeros or 0) - (old.zeros or 0) > new.numel / 100
+    if has_new_zeros and distance < 0.3 * old.norm and not lost_large_values(view, old, new):
         return None
     rms_change, over_bound = distance / math.sqrt(new.numel), 0.0
     group, lr_sum, _ = interval.group(name) or (None, 0.0, 0)

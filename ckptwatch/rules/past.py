@@ -145,7 +145,9 @@ class Past:
             frozenset(name for item in report.findings if item.severity != "note" for name in item.tensors)
             for report in self.reports
         ]
-        return [Interval(*self.saves[i - 1 : i + 1], named[i] - named[i - 1]) for i in range(1, len(named))]
+        return [
+            Interval(self.saves[i], self.saves[i + 1], named[i + 1] - named[i]) for i in range(len(named) - 1)
+        ]
 
     def after(self, snapshot: Snapshot, report: Report) -> Past:
         """The past of the next save."""

@@ -38,7 +38,7 @@ def was_emptied(old: TensorStats, new: TensorStats) -> bool:
     if not new.is_matrix or new.numel < 128 or not old.rms:
         return False
     emptied = _share_within(new, old.rms / 4) - _share_within(old, old.rms / 4)
-    return emptied > 0.12 and 1 - (new.norm / old.norm) ** 2 > 0.8 * emptied
+    return emptied > 0.25 and 1 - (new.norm / old.norm) ** 2 > 0.8 * emptied
 
 
 def lost_large_values(view: View, old: TensorStats, new: TensorStats) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from ckptwatch.dtypes import dtype_named
 from ckptwatch.findings import Severity
-from ckptwatch.names import counted, module_of
+from ckptwatch.names import module_of
 from ckptwatch.rules.base import Evidence, View
 from ckptwatch.rules.past import Interval
 from ckptwatch.rules.pruning import is_pruned
@@ -37,47 +39,70 @@ _UNDER_EPSILON = (
     "The updates vanish. Lower the optimizer's eps, or find what scales the loss or these gradients down."
 )
 
+FOLLOWER = re.compile(
+    r"(^|[._])(ema|teacher|target|momentum|shadow|avg|average|codebook|cluster|queue|center|quantizer?|vq)",
+    re.IGNORECASE,
+)
+"""Names of weights that follow others, or the data, instead of a gradient."""
+
 Cause = tuple[str, str | None]
 """The end of a sentence, and the advice."""
 
 
 def diagnose(view: View, interval: Interval, dead_lr: float, until: float) -> Iterator[Evidence]:
-    """For a save whose parameters are known, and which has a baseline."""
-    parameters = view.snapshot.parameters or {}
+    """For a save whose parameters are known."""
     is_late = (interval.start.progress or 0.0) >= until
     dead = {key for key in interval.groups if _is_dead(view, key, dead_lr)}
-    trained = [
-        (name, old, new, parameter)
-        for name, old, new in interval.pairs
-        if (parameter := parameters.get(name)) and parameter.requires_grad and parameter.was_trainable
-        if not is_pruned(view, name) and (interval is view.interval or _was_trainable(view, name))
-    ]
-    stalled: dict[str | None, list[Evidence]] = {}
-    matters: set[str | None] = set()
-    for name, old, new, parameter in trained:
-        group, lr_sum, steps = interval.group(name) or (None, 0.0, interval.steps or 0)
-        if group and (not steps or (parameter.group in dead and is_late) or _is_parked(group, view)):
+    trained = dict(_trained(view, interval))
+    stalled: dict[str | None, dict[str, str]] = defaultdict(dict)
+    for name, parameter in trained.items():
+        if cause := _cause(view, interval, name, parameter, parameter.group in dead, is_late):
+            stalled[cause[1]][name] = cause[0]
+    for advice, reasons in stalled.items():
+        # Behind a gate that starts near zero, gradients take a few steps to arrive.
+        is_young = (view.snapshot.step or 0) < 20 and len(reasons) < 0.75 * len(trained)
+        if advice in (_ZERO_GRADIENT, _UNDER_EPSILON, None) and (
+            _has_converged(view) or (is_young and advice)
+        ):
             continue
-        if group and parameter.group in dead:
-            rate = f"has a learning rate of {lr_sum / steps:.2g}, after a peak of {group.lr_peak:.2g}"
-            cause: Cause | None = rate, _DEAD_RATE
-        elif _is_unchanged(interval, name, old, new):
-            cause = _why_unchanged(interval, name, parameter, is_late)
-        else:
-            cause = _why_creeping(view.interval or interval, name)
-        if cause and not (cause[1] in (_ZERO_GRADIENT, _UNDER_EPSILON, None) and _has_converged(view)):
-            message = f"{name} has not learned in the {counted(steps, 'step')} since step "
-            message += f"{interval.start.step or 0:,}: it {cause[0]}."
-            is_idle = cause[1] in (_NO_GRADIENT, _ZERO_GRADIENT, _UNDER_EPSILON, _SKIPPED)
-            level: Severity = "note" if is_idle and _is_conditional(view, name) else "error"
-            stalled.setdefault(cause[1], []).append(Evidence(message, name, new.is_matrix, cause[1], level))
-            if _matters(view, name, parameter, cause[1]):
-                matters.add(cause[1])
-    for advice in matters:
-        pieces = {str(piece.tensors): piece for piece in stalled[advice]}
-        modules = {module_of(name) for name in pieces if view.snapshot.tensors[name].rms}
-        # A token that has always been zero and unused is no part of this fault.
-        yield from [piece for name, piece in pieces.items() if module_of(name) in modules] or pieces.values()
+        if any(_matters(view, name, trained[name], advice) for name in reasons):
+            yield from _evidence(view, interval, reasons, advice)
+
+
+def _trained(view: View, interval: Interval) -> Iterator[tuple[str, Parameter]]:
+    for name, _, _ in interval.pairs:
+        parameter = (view.snapshot.parameters or {}).get(name)
+        if not (parameter and parameter.requires_grad and parameter.was_trainable) or is_pruned(view, name):
+            continue
+        is_follower = not parameter.has_grad and FOLLOWER.search(name)
+        if not is_follower and (interval is view.interval or _was_trainable(view, name)):
+            yield name, parameter
+
+
+def _cause(
+    view: View, interval: Interval, name: str, parameter: Parameter, is_dead: bool, is_late: bool
+) -> Cause | None:
+    group, lr_sum, steps = interval.group(name) or (None, 0.0, 0)
+    if group and (not steps or (is_dead and is_late) or _is_parked(group, view)):
+        return None
+    if group and is_dead:
+        return f"has a learning rate of {lr_sum / steps:.2g}, after a peak of {group.lr_peak:.2g}", _DEAD_RATE
+    if _is_unchanged(interval, name):
+        return _why_unchanged(interval, name, parameter, is_late)
+    return _why_creeping(view.interval or interval, name)
+
+
+def _evidence(
+    view: View, interval: Interval, reasons: dict[str, str], advice: str | None
+) -> Iterator[Evidence]:
+    tensors, span = view.snapshot.tensors, f"since step {interval.start.step or 0:,}"
+    is_idle = advice in (_NO_GRADIENT, _ZERO_GRADIENT, _UNDER_EPSILON, _SKIPPED)
+    # A token that has always been zero and unused is no part of this fault.
+    modules = {module_of(name) for name in reasons if tensors[name].rms}
+    for name in [name for name in reasons if module_of(name) in modules] or reasons:
+        level: Severity = "note" if is_idle and _is_conditional(view, name) else "error"
+        message = f"{name} has not learned {span}: it {reasons[name]}."
+        yield Evidence(message, name, tensors[name].is_matrix, advice, level)
 
 
 def _was_trainable(view: View, name: str) -> bool:
@@ -120,9 +145,10 @@ def _is_dead(view: View, key: str, dead_lr: float) -> bool:
     return length > 0
 
 
-def _is_unchanged(interval: Interval, name: str, old: TensorStats, new: TensorStats) -> bool:
+def _is_unchanged(interval: Interval, name: str) -> bool:
     if not interval.end.averaged:
-        return old.digest == new.digest
+        old = interval.before(name)
+        return old is not None and old.digest == interval.end.tensors[name].digest
     # An average may rest while training goes on, so only the live weights count.
     live = [save.other_weights.get(f"current_model_state.{name}") for save in (interval.start, interval.end)]
     return bool(live[0] and live[1] and live[0].digest == live[1].digest)
@@ -162,8 +188,7 @@ def _why_creeping(interval: Interval, name: str) -> Cause | None:
     old, new = interval.before(name), interval.end.tensors[name]
     if not old or not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
         return None
-    # Behind a gate that starts near zero, gradients take a few steps to arrive.
-    if found[0].weight_decay and (found[0].steps or 0) >= 30 and _has_only_shrunk(old, new, distance):
+    if found[0].weight_decay and _has_only_shrunk(old, new, distance):
         return _why_no_update(interval, name) or ("is moved by weight decay alone", _ZERO_GRADIENT)
     return _why_no_update(interval, name) if distance / math.sqrt(new.numel) < 0.01 * found[1] else None
 
@@ -177,7 +202,7 @@ def _why_no_update(interval: Interval, name: str) -> Cause | None:
     if second is None or second.mean is None or not state.step:
         return ("has a gradient of zero", _ZERO_GRADIENT) if first and first.abs_max < 1e-20 else None
     gradient = math.sqrt(max(second.mean, 0.0) / (1 - (found[0].beta2 or 0.0) ** state.step))
-    if first and first.rms <= 1e-3 * gradient:
+    if first and first.rms <= 1e-4 * gradient:
         return "has a gradient of zero", _ZERO_GRADIENT
     is_waking = bool(first and gradient and first.rms > 1.1 * gradient)
     if eps and gradient < 0.1 * eps and not is_waking:

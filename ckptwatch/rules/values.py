@@ -91,7 +91,7 @@ class NonFiniteOptimizer(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         if view.snapshot.optimizer_state is None and view.snapshot.scanned:
             view.skip("optimizer state: the save holds none")
-        for name, slot, stats in view.slots():
+        for name, slot, stats in () if "outlier-value" in view.errors else view.slots():
             if stats.non_finite:
                 yield Evidence(f"The optimizer's {slot} for {name} has {_count(stats)}.", name)
 

@@ -175,7 +175,7 @@ def test_a_frozen_batchnorm_drifts_unless_it_is_in_eval_mode(tmp_path, is_traini
 
 def test_statistics_that_change_without_a_batch_were_overwritten(tmp_path):
     run = Run(tmp_path)
-    run.model[1].eval()
+    run.model[1].eval().requires_grad_(False)
     assert run.after(times("1.running_var", 2)) == [("frozen-changed", "warning", ["1.running_var"])]
 
 

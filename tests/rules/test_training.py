@@ -37,6 +37,17 @@ class Teacher(Task):
             slow.lerp_(fast.detach(), 0.05)
 
 
+class Target(Task):
+    """As in Q-learning: a copy that no optimizer holds, and a loss that rises."""
+
+    def __init__(self, case):
+        super().__init__(case)
+        self.target_net = MLP()
+
+    def training_step(self, batch):
+        return super().training_step(batch) * (1 + self.global_step / 20) ** 2
+
+
 class Memorising(Task):
     """Its hinge loss reaches exactly zero, and the weights come to rest."""
 
@@ -70,6 +81,7 @@ class Accuracy(Task):
 
 LOOK_ALIKES = [
     Case("an idle expert", Experts, saves=every(10, 4)),
+    Case("a target network", task=Target, saves=every(10, 4)),
     Case("a teacher", task=Teacher, saves=every(10, 4)),
     Case(
         "a loss of zero, and NaN in an idle metric", optimizer=adam(1e-2), task=Memorising, saves=every(60, 6)
@@ -118,6 +130,7 @@ PASSES = [
     ("runaway-moments", "gradients zeroed in place"),
     ("resume-mismatch", "resume"),
     ("frozen-changed", "a teacher"),
+    ("not-learning", "a target network"),
     ("metric-regression", "a harder task"),
 ]
 
@@ -148,6 +161,12 @@ def test_a_look_alike_passes(tmp_path, rule, name):
 def test_a_diverged_run_stays_in_error(tmp_path):
     case = replace(CASES["divergence with Adam"], saves=every(10, 22))
     assert {report.verdict for report in reports_of(case, tmp_path) if report.step > 110} == {"error"}
+
+
+def test_a_run_that_diverges_before_its_first_save_has_no_good_one(tmp_path):
+    case = CASES["divergence with Adam"]
+    case = replace(case, fault=replace(case.fault, plant=planting.scale_rate(1e5), at=4), saves=(20,))
+    assert [item.rule for item in reports_of(case, tmp_path)[0].findings] == ["divergence"]
 
 
 def test_a_stall_is_seen_with_a_save_at_every_step(tmp_path):
