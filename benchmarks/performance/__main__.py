@@ -1,4 +1,4 @@
-"""Measure speed and memory, and print the tables of docs/performance.md. The memory rows need 30 GB."""
+"""Measure speed and memory, and print the tables of docs/performance.md. The memory rows need 12 GB."""
 
 import argparse
 import platform

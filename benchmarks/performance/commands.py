@@ -2,13 +2,13 @@
 
 import compileall
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 
 import numpy as np
-import torch
 from safetensors.torch import save_file
 
 import ckptwatch
@@ -72,11 +72,15 @@ def memory(folder):
 
 
 def _write_values(a, b, blocks):
-    block = torch.randn(_TENSOR, generator=torch.Generator().manual_seed(0)).numpy() * np.float32(0.02)
+    """1 GB of values. The rest of a larger file is holes, which read as zeros and spare the disk."""
+    size = math.prod(_TENSOR)
+    block = np.random.default_rng(0).standard_normal(size * 100 // blocks, np.float32) * np.float32(0.02)
     for path, values in ((a, block), (b, block * np.float32(1.01))):
         with open(path, "wb") as file:
-            file.seek(_HEADER)
-            file.writelines(values.data for _ in range(blocks))
+            for index in range(blocks):
+                file.seek(_HEADER + 4 * size * index)
+                file.write(values.data)
+            file.truncate(_HEADER + 4 * size * blocks)
 
 
 def _write_header(path, tensors, blocks_each):

@@ -4,12 +4,14 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+import torch
+
 from benchmarks.performance import models
 from benchmarks.performance.saving import Duel, time_steps
-from benchmarks.performance.timing import Cell, Line
+from benchmarks.performance.timing import Cell, Line, ratio
 
-STEPS = Line("Training steps of a tiny MLP", 1.01)
-TIME = Line("The 1,000th save / the 10th: time, each relative to a bare save", 1.1)
+STEPS = Line("Training steps of a tiny MLP on one core")
+TIME = Line("The 1,000th save / the 10th: time", 1.1)
 MEMORY = Line("The 1,000th save / the 10th: resident memory", 1.1)
 _AROUND = 7
 
@@ -21,20 +23,22 @@ class _Weighed(Duel):
             self.times["resident"].append(int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6)
 
 
+def _up_to(number, folder):
+    """The median time of the saves around that one, and the resident size after each save."""
+    duel = _Weighed(models.Module(models.mlp()), folder).run(number + _AROUND)
+    return duel.medians(saves=slice(number - 1 - _AROUND, None))[0], duel.times["resident"]
+
+
 def _run(folder):
-    duel = _Weighed(models.Module(models.mlp()), folder).run(1000 + _AROUND)
-    early, late = (duel.medians(saves=slice(n - 1 - _AROUND, n + _AROUND)) for n in (10, 1000))
-    first, last = duel.times["resident"][9], duel.times["resident"][999]
-    return [
-        Cell(
-            TIME, late[0] / late[1] / (early[0] / early[1]), f"{late[0] * 1e3:.1f} / {early[0] * 1e3:.1f} ms"
-        ),
-        Cell(MEMORY, last / first, f"{last:.0f} / {first:.0f} MB"),
-    ]
+    torch.set_num_threads(1)
+    steps = time_steps(STEPS, models.mlp(), folder, 640)
+    late, resident = _up_to(1000, folder)
+    early, _ = _up_to(10, folder)  # Of a new run, since the machine's speed drifts over a long one.
+    last, first = resident[999], resident[9]
+    return [steps, ratio(TIME, late, early), Cell(MEMORY, last / first, f"{last:.0f} / {first:.0f} MB")]
 
 
 def long_run(folder):
-    yield time_steps(STEPS, models.mlp(), folder, 640)
     # In a process of its own, since memory that other rows have freed would hide growth.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield from pool.submit(_run, folder).result()
