@@ -20,7 +20,8 @@ class _Weighed(Duel):
     def on_train_batch_end(self, *arguments):
         super().on_train_batch_end(*arguments)
         with open("/proc/self/statm") as file:
-            self.times["resident"].append(int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6)
+            _, resident, from_files, *_ = map(int, file.read().split())
+        self.times["resident"].append((resident - from_files) * os.sysconf("SC_PAGESIZE") / 1e6)
 
 
 def _up_to(number, folder):

@@ -1,6 +1,5 @@
 """A Lightning save with Adam's state, and the steps between saves."""
 
-import gc
 import math
 import os
 import statistics
@@ -66,12 +65,10 @@ class Duel(pl.Callback):
 
 
 def save(name, model, folder, repeats):
-    module, is_exempt = models.Module(model), name == models.SMALL
-    saves = 2 if is_exempt else 1 + 4 * repeats
-    gc.collect()
-    yield ratio(BLOCKING, *Duel(module, folder).run(saves, 10 * repeats).medians(), is_exempt)
-    if not is_exempt:
-        duel = Duel(module, folder, AsyncCheckpointIO).run(saves, 10 * repeats)
+    if name != models.SMALL:
+        module, limits = models.Module(model), (1 + 4 * repeats, 8 * repeats)
+        yield ratio(BLOCKING, *Duel(module, folder).run(*limits).medians())
+        duel = Duel(module, folder, AsyncCheckpointIO).run(*limits)
         yield ratio(BLOCKED, *duel.medians())
         yield ratio(LANDED, *duel.medians(1))
 

@@ -45,11 +45,10 @@ class Cell:
     line: Line
     value: float
     detail: str = ""
-    is_exempt: bool = False
 
     @property
     def is_miss(self):
-        must = None if self.is_exempt else self.line.must
+        must = self.line.must
         return must is not None and (self.value < must if self.line.is_speedup else self.value > must)
 
     def __str__(self):
@@ -58,7 +57,7 @@ class Cell:
         return f"{f'**{figure}**' if self.is_miss else figure} {self.detail and f'({self.detail})'}".strip()
 
 
-def ratio(line, numerator, denominator, is_exempt=False):
+def ratio(line, numerator, denominator):
     scale, unit = (1e3, "ms") if max(numerator, denominator) < 1 else (1, "s")
     detail = f"{numerator * scale:.3g} / {denominator * scale:.3g} {unit}"
-    return Cell(line, numerator / denominator, detail, is_exempt)
+    return Cell(line, numerator / denominator, detail)
