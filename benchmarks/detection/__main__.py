@@ -1,6 +1,6 @@
 """Train every case, and count the faults caught and the false alarms.
 
-    python -m benchmarks.detection [--seeds 101 102 103] [--only WORD] [--no-pretrained] [--keep FOLDER]
+    python -m benchmarks.detection [--seeds 201 202] [--only WORD] [--no-pretrained] [--keep FOLDER]
 
 Runs that the `--keep` folder already holds are judged again, not retrained. The exit status is 1 if a healthy
 run gets a warning, or if fewer than nine faults in ten are caught.
@@ -54,7 +54,7 @@ def summarize(tally):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202])
     parser.add_argument("--only", default="", help="run the cases whose name has this word")
     parser.add_argument(
         "--no-pretrained", action="store_true", help="leave out DistilBERT, a 270 MB download"

@@ -90,9 +90,11 @@ class _Crowd:
         is_brief = 0 < (interval.steps or 0) <= 20
         self.is_steady = is_brief or statistics.median_high(move.cosine for move in matrices) > 0.8
         loss = None if curves.is_adversarial(view.snapshot) else curves.training_loss(view)
-        is_waking = bool(loss and loss.rise < -2 * loss.noise and self.excess > 1.2)
+        # A few short intervals say little about a long one.
+        is_long = interval.stretch(max((past.steps or 0 for past in view.past.intervals), default=0)) > 4
+        is_waking = bool(loss and loss.rise < -2 * loss.noise and (self.excess > 1.2 or is_long))
         self.leeway = _leeway(view, interval, is_waking)
-        self.odd_one = None if curves.is_adversarial(view.snapshot) else interval.culprit
+        self.odd_one = None if is_waking or curves.is_adversarial(view.snapshot) else interval.culprit
         self.is_harmed = bool(loss and loss.has_lost(0.1) and not curves.is_reheated(view))
 
     def surprise(self, move: Move) -> float:
