@@ -71,9 +71,8 @@ class Announcer:
         self._policy, self._failures, self._on_report = policy, failures, on_report
         self._recent: deque[list[Finding]] = deque(maxlen=_QUIET_SAVES)
 
-    def announce(self, judgement: Judgement, history: History, board: Callable[[], Board | None]) -> bool:
+    def announce(self, report: Report, history: History) -> bool:
         """Returns whether the log now names the save to resume from."""
-        report = judgement.report
         news = list(filter(self._is_news, report.findings))
         self._recent.append(report.findings)
         loud = [item for item in news if self._policy.action(item.severity) != "ignore"]
@@ -82,12 +81,14 @@ class Announcer:
         for item in news:
             if item.severity == "note":
                 say(describe(item), logging.INFO)
+        return bool(loud)
+
+    def plot(self, judgement: Judgement, history: History, board: Callable[[], Board | None]) -> None:
         with self._failures.guard("write to TensorBoard"):
             if target := board():
                 is_healthy = all(save.verdict == "ok" for save in history.branch)
                 files = () if is_healthy else map(history.on_disk, (history.good(), history.clean()))
-                target.log(report, judgement.snapshot, *files)
-        return bool(loud)
+                target.log(judgement.report, judgement.snapshot, *files)
 
     def pass_on(self, report: Report) -> None:
         """Hold no lock: the user's function may take long, or wait for an async save."""

@@ -53,6 +53,8 @@ class Group:
     steps: int | None = None
     """How many steps went into `lr_sum`."""
     eps: float | None = None
+    beta1: float | None = None
+    """The decay of the first moment, or of the momentum."""
     beta2: float | None = None
     """The decay of the second moment."""
     weight_decay: float | None = None

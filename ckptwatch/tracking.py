@@ -31,8 +31,11 @@ class _Rates:
     steps: int = 0
 
     def add(self, rate: Any) -> None:
-        self.total = self.total + rate
-        self.peak = rate.clamp(min=self.peak) if hasattr(rate, "clamp") else max(self.peak, rate)
+        if hasattr(rate, "clamp"):
+            rate = rate.detach() if rate.is_mps else rate.detach().double()  # Or late, small rates would vanish.
+            self.total, self.peak = self.total + rate, rate.clamp(min=self.peak)
+        else:
+            self.total, self.peak = self.total + float(rate), max(self.peak, float(rate))
         self.steps += 1
 
 
@@ -200,7 +203,7 @@ class Tracker:
 
     @staticmethod
     def _group(optimizer: Any, options: dict[str, Any], rates: _Rates | None) -> Group:
-        plain = {key: _number(options.get(key)) for key in ("lr", "eps", "alpha", "weight_decay")}
+        plain = {key: _number(options.get(key)) for key in ("lr", "eps", "momentum", "alpha", "weight_decay")}
         betas = options.get("betas")
         group = group_of(
             {**plain, "betas": list(map(_number, betas)) if isinstance(betas, Sequence) else None}

@@ -115,7 +115,8 @@ class Watcher:
             )
         if judgement.is_news:
             with self._failures.guard("report a verdict"):
-                self._announcer.announce(judgement, self._history, lambda: self._board)
+                self._announcer.announce(judgement.report, self._history)
+            self._announcer.plot(judgement, self._history, lambda: self._board)
             self._announcer.pass_on(judgement.report)
         with self._failures.guard("write to TensorBoard"):
             if self._board:

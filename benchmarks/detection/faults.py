@@ -104,6 +104,9 @@ NOT_LEARNING = [
     stall("updates rounded away in bfloat16", Transformer, "rounded away", ["*norm*.weight"], None, at=0,
           optimizer=adamw(1e-3), trainer={"precision": "bf16-true"}, saves=every(10, 5), batch_size=4),
     stall("gradients under Adam's ε", MLP, "ε", None, do.shrink_loss, at=0),
+    stall("a hook clears gradients", MLP, "gradient of zero", STEM, do.clear_stem_gradients),
+    stall("a hook clears gradients under SGD", CNN, "gradient of zero", STEM, do.clear_stem_gradients,
+          optimizer=sgd()),
     stall("a stale copy is saved", LSTM, "", None, do.save_a_stale_copy),
 ]
 OPTIMIZER_AND_RESUME = [

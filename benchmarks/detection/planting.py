@@ -129,6 +129,11 @@ def shrink_loss(task):
     task.training_step = lambda batch: loss(*batch) * 1e-9
 
 
+def clear_stem_gradients(task):
+    for parameter in task.net.stem.parameters():
+        parameter.register_hook(torch.zeros_like)
+
+
 def forget_zero_grad(task):
     task.optimizer_zero_grad = lambda *_: None
 

@@ -59,25 +59,29 @@ class Duel(pl.Callback):
                 os.remove(path)
         trainer.should_stop = index >= 3 and time.monotonic() > self._deadline
 
-    def medians(self, which=0, saves=slice(1, None)):
-        """With and without. The first save has nothing to be compared with, or to overwrite."""
-        return [statistics.median(t[which] for t in self.times[side][saves]) for side in (True, False)]
+    def typical(self, which=0, saves=slice(1, None)):
+        """With and without: the mean of the fastest third, as page faults can triple the time of a write.
+
+        The first save has nothing to be compared with, or to overwrite.
+        """
+        sides = (sorted(t[which] for t in self.times[side][saves]) for side in (True, False))
+        return [statistics.mean(times[: max(len(times) // 3, 1)]) for times in sides]
 
 
 def save(name, model, folder, repeats):
     if name != models.SMALL:
         module, limits = models.Module(model), (1 + 4 * repeats, 8 * repeats)
-        yield ratio(BLOCKING, *Duel(module, folder).run(*limits).medians())
+        yield ratio(BLOCKING, *Duel(module, folder).run(*limits).typical())
         duel = Duel(module, folder, AsyncCheckpointIO).run(*limits)
-        yield ratio(BLOCKED, *duel.medians())
-        yield ratio(LANDED, *duel.medians(1))
+        yield ratio(BLOCKED, *duel.typical())
+        yield ratio(LANDED, *duel.typical(1))
 
 
 def overwrite(name, model, folder, repeats):
     if name == "float32":  # One model shows the cost, and these saves are slow.
         module = models.Module(model)
-        yield ratio(ASIDE, *Duel(module, folder, overwrites=True).run(1 + repeats).medians())
-        yield ratio(FIRST, *Duel(module, folder, CustomIO, overwrites=True).run(1 + repeats).medians())
+        yield ratio(ASIDE, *Duel(module, folder, overwrites=True).run(1 + repeats).typical())
+        yield ratio(FIRST, *Duel(module, folder, CustomIO, overwrites=True).run(1 + repeats).typical())
 
 
 class Timed(CkptWatch):

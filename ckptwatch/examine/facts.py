@@ -24,13 +24,13 @@ def groups(checkpoint: Checkpoint) -> dict[str, Group]:
 
 
 def group_of(options: dict[str, Any]) -> Group:
-    betas = options.get("betas")
-    decay = betas[1] if isinstance(betas, list | tuple) and len(betas) > 1 else options.get("alpha")
-    beta2 = finite(decay)
+    betas = _list(options.get("betas"))
+    first, second = map(finite, betas[:2] if len(betas) > 1 else (options.get("momentum"), options.get("alpha")))
     return Group(
         lr=finite(options.get("lr")),
         eps=finite(options.get("eps")),
-        beta2=beta2 if beta2 is not None and 0 <= beta2 < 1 else None,
+        beta1=first if first is not None and 0 <= first < 1 else None,
+        beta2=second if second is not None and 0 <= second < 1 else None,
         weight_decay=finite(options.get("weight_decay")),
     )
 

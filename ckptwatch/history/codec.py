@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 
+_SCALARS = (str, int)
 _COLUMNS = [
     field.name for field in dataclasses.fields(TensorStats) if field.name not in ("sketch", "histogram")
 ]
@@ -65,16 +66,16 @@ def load_snapshot(content: dict[str, Any], array_bytes: bytes | None) -> Snapsho
 
 def encode(value: Any, table: list[TensorStats]) -> Any:
     """Plain JSON values. A tensor's statistics go to `table`, and their place there stands for them."""
+    if value is None or isinstance(value, _SCALARS):
+        return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if value is None or isinstance(value, str | int):
-        return value
     if isinstance(value, TensorStats):
         table.append(value)
         return len(table) - 1
     if isinstance(value, dict):
         return {key: encode(item, table) for key, item in value.items()}
-    if isinstance(value, list | tuple | frozenset):
+    if isinstance(value, (list, tuple, frozenset)):
         return [encode(item, table) for item in (sorted(value) if isinstance(value, frozenset) else value)]
     return {name: encode(getattr(value, name), table) for name in _hints(value.__class__)}
 

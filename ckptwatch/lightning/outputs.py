@@ -26,18 +26,21 @@ class Outputs:
         """After a resume into a new folder, write the run's past there, so that it reads as one."""
         if self.board:
             (self.board.prime if earlier_folder == self.folder else self.board.replay)(history)
-            self.flush(is_finished=False)
+            self.flush_own()
 
     def log_overview(self, report: Report) -> None:
         for logger in self._trainer.loggers:
             if logger is not self._logger:
                 logger.log_metrics(overview(report), step=report.logger_step)
 
-    def flush(self, is_finished: bool) -> None:
-        """Once training has finished, nothing else would write the loggers' buffers out."""
+    def flush_own(self) -> None:
+        """The user's writer needs no such call, as it has a thread of its own."""
         if self._own:
             self._own.flush()
-        elif self._logger and self.board:
+
+    def flush(self, is_finished: bool) -> None:
+        """Once training has finished, nothing else would write the loggers' buffers out."""
+        if self._logger and self.board:
             self._logger.experiment.flush()
         for logger in self._trainer.loggers if is_finished else ():
             logger.save()

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckptwatch import paths
 from ckptwatch.announcing import Failures
@@ -27,6 +28,13 @@ from ckptwatch.snapshot import Damage, Snapshot
 
 Write = Callable[[str | None], object]
 """Writes the save: to another path, or to its own for None."""
+
+
+class _Draft(NamedTuple):
+    """The verdict on a save, provided that its file lands."""
+
+    snapshot: Snapshot | str
+    judgement: Judgement
 
 
 class Recorder:
@@ -49,6 +57,8 @@ class Recorder:
         self.lock = threading.RLock()
         self.outbox: deque[tuple[bool, Judgement]] = deque()
         """Verdicts that the training thread has yet to announce, each after `Save.is_detached`."""
+        self.unplotted: deque[Judgement] = deque()
+        """Those that TensorBoard has yet to get."""
         self._policy, self._failures, self._patterns = policy, failures, weights
         self._weights = StepFolders(paths.join(history.root, "weights"), history.run, policy.weights.keep)
         self._redirected: dict[str, str] = {}
@@ -67,7 +77,7 @@ class Recorder:
         """Record a save that could not be looked at."""
         with self._failures.guard("record a save"), self.lock:
             judgement = self.judge.record_failure(self._assess(save, reason), None, reason)
-            self.outbox.append((save.is_detached, judgement))
+            self._send(save.is_detached, judgement)
 
     def write(
         self,
@@ -88,21 +98,19 @@ class Recorder:
         with contextlib.suppress(Exception):
             before = paths.stat(save.path)
         if threatened:
-            snapshot = self._snapshot(save, scan)
-            self._keep(threatened, save, self._assess(save, snapshot).report, link=False)
+            draft = self._draft(save, scan)
+            self._keep(threatened, save, draft.judgement.report, link=False)
             before_write()
             write(None)
         else:
-            with scan.beside():
-                write(None)
-            snapshot = self._snapshot(save, scan)
+            draft = self._judge_beside(save, scan, lambda: write(None))
         damage: list[Damage] = []
         with self._failures.guard("confirm that a save landed"):
             if writer != "stock" and not paths.stat(save.path):
                 self.redirect(save, renamed_by_plugin(save.path) or save.path)
             if writer != "foreign":
-                damage = damage_at(save.path, None if self._is_rewritten(save, snapshot) else before)
-        self._conclude(save, scan, self._record(save, scan, snapshot, damage, save.path))
+                damage = damage_at(save.path, None if self._is_rewritten(save) else before)
+        self._conclude(save, scan, self._record(save, scan, draft, damage, save.path))
 
     def remove(self, path: str, remove: Callable[[], object]) -> None:
         if self.keeper:
@@ -115,7 +123,7 @@ class Recorder:
         with self.lock:
             judgement = self.judge.reassess(snapshot)
             self.judge.record(judgement, None)
-            self.outbox.append((False, judgement))
+            self._send(False, judgement)
 
     def _write_aside(self, save: Save, scan: Scan, write: Write, threatened: list[Report]) -> bool:
         """Leave the good file untouched until the verdict is in. False if the plain write must be tried."""
@@ -125,12 +133,10 @@ class Recorder:
         try:
             with contextlib.suppress(OSError):
                 paths.remove(aside)
-                with scan.beside():
-                    write(aside)
+                draft = self._judge_beside(save, scan, lambda: write(aside))
                 if self._is_whole(aside):
-                    snapshot = self._snapshot(save, scan)
                     with self.lock:
-                        judgement = self._record(save, scan, snapshot, [], aside)
+                        judgement = self._record(save, scan, draft, [], aside)
                         self._keep(threatened, save, judgement.report, link=True)
                         _replace(aside, save.path, write)
                     self._conclude(save, scan, judgement)
@@ -139,6 +145,23 @@ class Recorder:
         finally:
             with contextlib.suppress(OSError):
                 paths.remove(aside)
+
+    def _send(self, is_detached: bool, judgement: Judgement) -> None:
+        with self.lock:
+            self.outbox.append((is_detached, judgement))
+            if judgement.is_news:
+                self.unplotted.append(judgement)
+
+    def _judge_beside(self, save: Save, scan: Scan, write: Callable[[], object]) -> _Draft:
+        """Write, and meanwhile judge. Only what the other ranks measured has to wait for the write."""
+        drafts: list[_Draft] = []
+        with scan.beside(None if save.others else lambda: drafts.append(self._draft(save, scan))):
+            write()
+        return drafts[0] if drafts else self._draft(save, scan)
+
+    def _draft(self, save: Save, scan: Scan) -> _Draft:
+        snapshot = self._snapshot(save, scan)
+        return _Draft(snapshot, self._assess(save, snapshot))
 
     def _is_whole(self, path: str) -> bool:
         with self._failures.guard("confirm that a save landed"):
@@ -160,9 +183,9 @@ class Recorder:
             return self.judge.unjudged(save.step, save.epoch, save.path, save.logger_step)
 
     def _record(
-        self, save: Save, scan: Scan, snapshot: Snapshot | str, damage: list[Damage], written: str
+        self, save: Save, scan: Scan, draft: _Draft, damage: list[Damage], written: str
     ) -> Judgement:
-        copy = None
+        (snapshot, judgement), copy = draft, None
         with self._failures.guard("confirm that a save landed"):
             if not damage and (found := signature(written)):
                 copy = Copy(save.path, found, scan.is_full)
@@ -174,7 +197,8 @@ class Recorder:
             )
             snapshot = replace(blank, damage=damage)
         with self.lock:
-            judgement = self._assess(save, snapshot)
+            if damage or judgement.report.path != save.path:
+                judgement = self._assess(save, snapshot)
             reason = snapshot if isinstance(snapshot, str) else None
             if reason is None and judgement.report.verdict == "unchecked" and not judgement.snapshot.tensors:
                 reason = (save.not_checked or ["the weights"])[-1]
@@ -185,7 +209,7 @@ class Recorder:
                 reason = self._failures.note("record a save", error)
             return judgement if reason is None else self.judge.record_failure(judgement, copy, reason)
 
-    def _is_rewritten(self, save: Save, snapshot: Snapshot | str) -> bool:
+    def _is_rewritten(self, save: Save) -> bool:
         """Whether the old file would look like the new one, where the clock is coarse."""
         with self.lock:
             latest = self.history.branch[-1:]
@@ -215,7 +239,7 @@ class Recorder:
                 chosen = {name: tensors[name] for name in select(self._patterns, tensors)}
                 write_weights(chosen, folder, run=self.history.run, step=save.step, checkpoint=save.path)
                 self._weights.add(folder)
-        self.outbox.append((save.is_detached, judgement))
+        self._send(save.is_detached, judgement)
 
 
 def _replace(aside: str, path: str, write: Write) -> None:

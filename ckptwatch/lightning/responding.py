@@ -68,12 +68,28 @@ class Responder:
         """A `fit` has ended, and the next one owes nothing to its verdicts."""
         self.is_unsettled, self._has_stopped, self._offences = False, False, {}
 
+    def after_async_save(self, is_detached: bool) -> None:
+        """On the plugin's thread. TensorBoard's writer, unlike other loggers, is safe to use there."""
+        if is_detached:
+            self.announce(is_finished=True)
+        else:
+            self.plot()
+
+    def plot(self) -> None:
+        if (recorder := self._recorder) is None:
+            return
+        with self._failures.guard("write to TensorBoard"), recorder.lock:
+            while recorder.unplotted:
+                self._announcer.plot(recorder.unplotted.popleft(), recorder.history, lambda: self.outputs.board)
+                self.outputs.flush_own()
+
     def announce(self, is_finished: bool) -> None:
         recorder = self._recorder
         if recorder is None or not (recorder.outbox or (recorder.keeper and recorder.keeper.news)):
             return
         news = []
         with self._failures.guard("report a verdict"), recorder.lock:
+            self.plot()
             has_named_file = False
             while recorder.outbox:
                 is_detached, judgement = recorder.outbox.popleft()
@@ -82,9 +98,7 @@ class Responder:
                 news.append(judgement.report)
                 if not is_detached:
                     self._offences.setdefault(self._policy.action_for(judgement.report), judgement.report)
-                has_named_file |= self._announcer.announce(
-                    judgement, recorder.history, lambda: self.outputs.board
-                )
+                has_named_file |= self._announcer.announce(judgement.report, recorder.history)
                 with self._failures.guard("write to a logger"):
                     self.outputs.log_overview(judgement.report)
             while recorder.keeper and recorder.keeper.news:
@@ -92,7 +106,8 @@ class Responder:
                 if not has_named_file:
                     say(f"kept the save at step {kept.step} as {paths.shown(kept.path)}")
         with self._failures.guard("write to TensorBoard"):
-            self.outputs.flush(is_finished)
+            if is_finished or any(report.verdict == "error" for report in news):
+                self.outputs.flush(is_finished)
         for report in news:
             self._announcer.pass_on(report)
 

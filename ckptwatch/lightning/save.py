@@ -45,7 +45,7 @@ class Save:
     gathered: dict[str, Any] | None = None
     """The sharded weights that are to be exported, whole."""
     not_checked: list[str] = field(default_factory=list)
-    others: Callable[[], list[Results | str]] = list
+    others: Callable[[], list[Results | str]] | None = None
     """What the other ranks measured, or why they could not."""
     removals: list[Callable[[], None]] = field(default_factory=list)
     """What Lightning asked to delete while this save was being written in the background."""
@@ -66,10 +66,15 @@ class Scan:
             self._results.set_exception(error)
 
     @contextlib.contextmanager
-    def beside(self) -> Iterator[None]:
-        """Scan while the body writes, and finish before the weights can change."""
-        threads = max(self._save.threads - 1, 1)  # The write takes longer, and needs a core to itself.
-        thread = threading.Thread(target=self._run, args=(threads,), name="ckptwatch-scan")
+    def beside(self, then: Callable[[], object] | None = None) -> Iterator[None]:
+        """Scan, and call `then`, while the body writes. Both finish before the weights can change."""
+
+        def work() -> None:
+            self._run(max(self._save.threads - 1, 1))  # The write takes longer, and needs a core to itself.
+            if then and not self._is_cancelled:
+                then()
+
+        thread = threading.Thread(target=work, name="ckptwatch-scan")
         try:
             thread.start()
         except RuntimeError:  # No new threads, as at interpreter shutdown.
@@ -89,7 +94,7 @@ class Scan:
         return self._results.result()
 
     def snapshot(self, spectra: bool) -> Snapshot:
-        save, others = self._save, self._save.others()
+        save, others = self._save, self._save.others() if self._save.others else []
         results, failures = self.results(), [item for item in others if isinstance(item, str)]
         assert self.checkpoint is not None
         if failures and save.is_sharded:

@@ -23,14 +23,10 @@ class Saver:
     """`recorder` is None on all ranks but the first."""
 
     def __init__(
-        self, trainer: Any, recorder: Recorder | None, failures: Failures, on_detached: Callable[[], object]
+        self, trainer: Any, recorder: Recorder | None, failures: Failures, after_async: Callable[[bool], object]
     ) -> None:
-        self._trainer, self._recorder, self._failures, self._on_detached = (
-            trainer,
-            recorder,
-            failures,
-            on_detached,
-        )
+        self._trainer, self._recorder, self._failures = trainer, recorder, failures
+        self._after_async = after_async
         self._queue: deque[Save] = deque()
         """The saves that the async plugin has yet to finish."""
         self._queue_lock = threading.RLock()  # A signal handler may save while its thread holds this.
@@ -106,7 +102,7 @@ class Saver:
         """The plugin clones the tensors, and its thread then calls `_in_background` with the clone."""
         inner, others = plugin.checkpoint_io, Future[list[Any]]()
         install(inner, "save_checkpoint", functools.partial(self._in_background, _kind_of(inner)))
-        save.others = others.result
+        save.others = others.result if together else None
         with self._queue_lock:
             self._queue.append(save)
         found: list[Any] = []
@@ -160,8 +156,7 @@ class Saver:
                     break
             with self._failures.guard("remove an old checkpoint for Lightning"):
                 save.removals.pop(0)()
-        if save.is_detached:
-            self._on_detached()
+        self._after_async(save.is_detached)
 
 
 def is_called_by_trainer(trainer: Any) -> bool:

@@ -61,9 +61,7 @@ class Session:
                 history, self._policy, failures, options.weights, resume.path if resume else None
             )
         self._responder = Responder(trainer, self._policy, self._recorder, failures, options.on_report)
-        self._saver = Saver(
-            trainer, self._recorder, failures, lambda: self._responder.announce(is_finished=True)
-        )
+        self._saver = Saver(trainer, self._recorder, failures, self._responder.after_async_save)
         if resume:
             self._rejoin(resume)
 

@@ -188,6 +188,8 @@ def _why_creeping(interval: Interval, name: str) -> Cause | None:
     old, new = interval.before(name), interval.end.tensors[name]
     if not old or not new.is_matrix or not found or not found[1] or not distance or interval.end.averaged:
         return None
+    if _has_only_coasted(interval, name):
+        return "has a gradient of zero", _ZERO_GRADIENT
     if found[0].weight_decay and _has_only_shrunk(old, new, distance):
         return _why_no_update(interval, name) or ("is moved by weight decay alone", _ZERO_GRADIENT)
     return _why_no_update(interval, name) if distance / math.sqrt(new.numel) < 0.01 * found[1] else None
@@ -209,6 +211,18 @@ def _why_no_update(interval: Interval, name: str) -> Cause | None:
         size = gradient or (first.rms if first else 0.0)
         return f"has gradients of about {size:.2g}, far under the optimizer's ε of {eps:.2g}", _UNDER_EPSILON
     return None
+
+
+def _has_only_coasted(interval: Interval, name: str) -> bool:
+    """Whether the momentum has decayed exactly as it does when nothing is added to it."""
+    found = interval.group(name)
+    states = [(save.optimizer_state or {}).get(name) for save in (interval.start, interval.end)]
+    old, new = (s and (s.slots.get("exp_avg") or s.slots.get("momentum_buffer")) for s in states)
+    if not (found and found[0].beta1 and found[2] >= 3 and old and new and new.rms):
+        return False
+    decay = found[0].beta1 ** found[2]
+    pairs = (old.rms, new.rms), (old.abs_max, new.abs_max), (old.abs_mean or 0.0, new.abs_mean or 0.0)
+    return all(math.isclose(before * decay, now, rel_tol=1e-4) for before, now in pairs)
 
 
 def _has_only_shrunk(old: TensorStats, new: TensorStats, distance: float) -> bool:

@@ -98,11 +98,17 @@ class _Run:
         self._items, self._buffers = items, _Buffers()
         self._parts: list[Tally] = []
 
-    def tasks(self, left: int, threads: int) -> Iterator[Callable[[], _Done]]:
+    def tasks(self, total: int, threads: int) -> Iterator[Callable[[], _Done]]:
+        """Tiny tensors in memory go first: they hold the GIL, and at the end would run alone."""
+        tiny = {i: it for i, it in self._items.items() if it.tensor.is_resident and it.tensor.numel <= _TINY}
+        yield from self._tasks(tiny, total, threads)
+        yield from self._tasks({i: it for i, it in self._items.items() if i not in tiny}, total, threads)
+
+    def _tasks(self, items: dict[int, Item], left: int, threads: int) -> Iterator[Callable[[], _Done]]:
         """Batches shrink as fewer values are `left`, so that the threads finish together."""
         batches: dict[tuple[DType, bool, bool], list[int]] = defaultdict(list)
         sizes: dict[tuple[DType, bool, bool], int] = defaultdict(int)
-        for index, item in self._items.items():
+        for index, item in items.items():
             tensor = item.tensor
             left -= tensor.numel
             if tensor.numel > _PART or tensor.shard is not None:

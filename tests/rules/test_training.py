@@ -107,6 +107,7 @@ FIRES = [
     ("not-learning", "a per-epoch schedule stepped per batch"),
     ("not-learning", "updates rounded away in bfloat16"),
     ("not-learning", "gradients under Adam's ε"),
+    ("not-learning", "a hook clears gradients"),
     ("optimizer-reset", "a resume without the optimizer"),
     ("runaway-moments", "zero_grad dropped midway"),
     ("resume-mismatch", "a resume skips the head"),
