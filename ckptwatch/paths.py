@@ -90,7 +90,9 @@ def children(folder: str, wanted: Callable[[str], object] | None = None) -> dict
                 infos, itself = fs.ls(folder, detail=True), fs._strip_protocol(folder).rstrip("/")
             # A store lists a file, or the marker of a folder, as its own content.
             found = {name(key): info for info in infos if (key := info["name"].rstrip("/")) != itself}
-            return {key: _remote_entry(join(folder, key), found[key]) for key in sorted(filter(wanted, found))}
+            return {
+                key: _remote_entry(join(folder, key), found[key]) for key in sorted(filter(wanted, found))
+            }
         names = sorted(filter(wanted, os.listdir(folder)))
         return {key: entry for key in names if (entry := stat(join(folder, key)))}
     except (FileNotFoundError, NotADirectoryError):

@@ -204,7 +204,7 @@ class Snapshot:
     damage: list[Damage] = field(default_factory=list)
     """Why the file is unreadable or absent."""
     resume_mismatch: list[str] | None = None
-    """On the first save after a resume: the tensors that differed from the resumed file when training began."""
+    """On the first save after a resume: the tensors that were unlike the file when training began."""
     stale_last: list[StaleFile] = field(default_factory=list)
     drifted: list[str] | None = None
     """Parameters whose replicas differ between ranks."""

@@ -32,7 +32,9 @@ class _Rates:
 
     def add(self, rate: Any) -> None:
         if hasattr(rate, "clamp"):
-            rate = rate.detach() if rate.is_mps else rate.detach().double()  # Or late, small rates would vanish.
+            rate = (
+                rate.detach() if rate.is_mps else rate.detach().double()
+            )  # Or late, small rates would vanish.
             self.total, self.peak = self.total + rate, rate.clamp(min=self.peak)
         else:
             self.total, self.peak = self.total + float(rate), max(self.peak, float(rate))

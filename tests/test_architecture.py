@@ -27,7 +27,9 @@ def imported_by(file):
 
 
 def test_the_layout_is_the_documented_one():
-    present = {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+    present = {
+        path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()
+    }
     assert sorted(layers()) == sorted(present - {"__init__", "__main__"})
 
 

@@ -17,7 +17,9 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+        for number, code in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        )
     ]
 
 
@@ -26,7 +28,9 @@ def test_python(code, tmp_path, monkeypatch):
     from pytorch_lightning.demos.boring_classes import BoringModel
 
     monkeypatch.chdir(tmp_path)
-    Path("snippet.py").write_text(code.replace("Trainer(callbacks=[CkptWatch()])", "Trainer(callbacks=[CkptWatch()], max_epochs=1)"))
+    Path("snippet.py").write_text(
+        code.replace("Trainer(callbacks=[CkptWatch()])", "Trainer(callbacks=[CkptWatch()], max_epochs=1)")
+    )
     runpy.run_path("snippet.py", {"model": BoringModel()})
 
 

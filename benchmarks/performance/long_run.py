@@ -25,7 +25,7 @@ class _Weighed(Duel):
 
 
 def _up_to(number, folder):
-    """The median time of the saves around that one, and the resident size after each save."""
+    """The typical time of the saves around that one, and the resident size after each save."""
     duel = _Weighed(models.Module(models.mlp()), folder).run(number + _AROUND)
     return duel.typical(saves=slice(number - 1 - _AROUND, None))[0], duel.times["resident"]
 

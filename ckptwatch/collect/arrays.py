@@ -68,7 +68,7 @@ class Array:
         self._written += values.size
 
     def restart(self, shape: Sequence[int | None]) -> tuple[str, int]:
-        """Begin again in another shape. Returns a staged file with the values so far, and where they start."""
+        """Begin again in another shape. Returns a staged file with the values so far, and their start."""
         aside = os.path.join(os.path.dirname(self._path), paths.partial_name())
         with as_output_error(self.facts["file"]):
             open(self._path, "ab").close()

@@ -25,7 +25,9 @@ def groups(checkpoint: Checkpoint) -> dict[str, Group]:
 
 def group_of(options: dict[str, Any]) -> Group:
     betas = _list(options.get("betas"))
-    first, second = map(finite, betas[:2] if len(betas) > 1 else (options.get("momentum"), options.get("alpha")))
+    first, second = map(
+        finite, betas[:2] if len(betas) > 1 else (options.get("momentum"), options.get("alpha"))
+    )
     return Group(
         lr=finite(options.get("lr")),
         eps=finite(options.get("eps")),

@@ -182,9 +182,7 @@ class Recorder:
                     return self.judge.assess(snapshot, save.path, logger_step=save.logger_step)
             return self.judge.unjudged(save.step, save.epoch, save.path, save.logger_step)
 
-    def _record(
-        self, save: Save, scan: Scan, draft: _Draft, damage: list[Damage], written: str
-    ) -> Judgement:
+    def _record(self, save: Save, scan: Scan, draft: _Draft, damage: list[Damage], written: str) -> Judgement:
         (snapshot, judgement), copy = draft, None
         with self._failures.guard("confirm that a save landed"):
             if not damage and (found := signature(written)):

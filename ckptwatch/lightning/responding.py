@@ -80,7 +80,9 @@ class Responder:
             return
         with self._failures.guard("write to TensorBoard"), recorder.lock:
             while recorder.unplotted:
-                self._announcer.plot(recorder.unplotted.popleft(), recorder.history, lambda: self.outputs.board)
+                self._announcer.plot(
+                    recorder.unplotted.popleft(), recorder.history, lambda: self.outputs.board
+                )
                 self.outputs.flush_own()
 
     def announce(self, is_finished: bool) -> None:

@@ -23,7 +23,11 @@ class Saver:
     """`recorder` is None on all ranks but the first."""
 
     def __init__(
-        self, trainer: Any, recorder: Recorder | None, failures: Failures, after_async: Callable[[bool], object]
+        self,
+        trainer: Any,
+        recorder: Recorder | None,
+        failures: Failures,
+        after_async: Callable[[bool], object],
     ) -> None:
         self._trainer, self._recorder, self._failures = trainer, recorder, failures
         self._after_async = after_async

@@ -166,9 +166,9 @@ def resolved(written: dict[str, Any]) -> Any:
     try:
         config = OmegaConf.create(written)
         for key, value in texts:
-            if isinstance(target := OmegaConf.select(config, key), DictConfig | ListConfig):
-                if "${" in repr(target):
-                    raise PolicyError(f"{key}: {value} refers to a section that has references of its own.")
+            target = OmegaConf.select(config, key)
+            if isinstance(target, DictConfig | ListConfig) and "${" in repr(target):
+                raise PolicyError(f"{key}: {value} refers to a section that has references of its own.")
         return OmegaConf.to_container(config, resolve=True)
     except PolicyError:
         raise

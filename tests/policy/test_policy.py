@@ -31,7 +31,10 @@ def test_mappings(wrap):
 @pytest.mark.parametrize(
     "data",
     [
-        *(TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *(
+            TEXT.encode(encoding)
+            for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")
+        ),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("  ", "\t").encode(),
@@ -58,7 +61,10 @@ def test_files_as_people_save_them(tmp_path, data):
         ("rules: {weight-jump: {factor: big}}", "factor must be a number"),
         ("rules: {weight-jump: {factor: '???'}}", r"factor is still '\?\?\?'"),
         ("weight-jump: ignore", "under 'rules:'"),
-        ("overrides: [{layers: [a], rules: {non-finite: {severty: note}}}]", r"overrides\.0\.rules.*'severity'"),
+        (
+            "overrides: [{layers: [a], rules: {non-finite: {severty: note}}}]",
+            r"overrides\.0\.rules.*'severity'",
+        ),
         ("overrides: [{layers: ['re:('], rules: {non-finite: note}}]", r"overrides\.0\.layers"),
         ("overrides:\n- layers: [*.weight]", "line 2.*in quotes"),
         ("on_error: stop\non_error: warn", "given twice"),
