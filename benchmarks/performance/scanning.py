@@ -40,7 +40,8 @@ def scan(name, model, folder, repeats):
         return [tensor.clone() for tensor in state.values()]
 
     full_scan()
-    times = medians({f: f for f in (histograms, full_scan, statistics)}, 1 if name == SMALL else repeats)
+    times = medians({histograms: histograms}, 1) if name == SMALL else {}  # It takes a minute there.
+    times |= medians({f: f for f in (histograms, full_scan, statistics) if f not in times}, repeats)
     for line, baseline in ((HISTOGRAMS, histograms), (STATISTICS, statistics)):
         yield ratio(replace(line, must=3) if name == SMALL else line, times[baseline], times[full_scan])
     if name != SMALL:
