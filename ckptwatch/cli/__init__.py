@@ -44,7 +44,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit."""
     if arguments is None:  # The process is ours. Looking for cycles among its imports is a tenth of its time.
-        gc.set_threshold(20_000)
+        gc.set_threshold(500_000)
         atexit.register(gc.freeze)
     logging.basicConfig(format="%(message)s")
     for stream in (sys.stdout, sys.stderr):

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ckptwatch.names import natural_key
 from ckptwatch.records import Record
 
 _DEPTH = 16
@@ -78,12 +77,13 @@ def _folded(nodes: dict[str, _Node]) -> Iterator[_Run]:
         if len(names) == 1:
             yield names[0], nodes[names[0]], 1
         else:
-            yield from _runs({name: nodes[name] for name in sorted(names, key=natural_key)}, *affixes)
+            yield from _runs({name: nodes[name] for name in names}, *affixes)
 
 
 def _runs(nodes: dict[str, _Node], before: str, after: str) -> Iterator[_Run]:
     digits = {name: name[len(before) : len(name) - len(after)] for name in nodes}
-    runs = itertools.groupby(enumerate(nodes), lambda at: (int(digits[at[1]]) - at[0], nodes[at[1]]))
+    ordered = sorted(nodes, key=lambda name: int(digits[name]))
+    runs = itertools.groupby(enumerate(ordered), lambda at: (int(digits[at[1]]) - at[0], nodes[at[1]]))
     for (_, node), members in runs:
         names = [name for _, name in members]
         if len(names) > 1:
