@@ -94,6 +94,8 @@ class Loss:
     """The same a dozen batches later, when a badly scaled start has worn off."""
     latest: float | None = None
     """The lowest of the last three, which shows a lasting rise sooner than the median does."""
+    batches: int | None = None
+    """How many went into `value`."""
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,7 @@ class Tracker:
             first["initial_loss"],
             first["early_loss"],
             min(latest) if len(latest) == 3 else None,
+            len(values),
         )
 
     def training(self, module: Any, optimizers: Sequence[Any]) -> Training:

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from ckptwatch.policy import load_policy
+from tests.training import Model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,13 +26,11 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(code, tmp_path, monkeypatch):
-    from pytorch_lightning.demos.boring_classes import BoringModel
-
     monkeypatch.chdir(tmp_path)
     Path("snippet.py").write_text(
         code.replace("Trainer(callbacks=[CkptWatch()])", "Trainer(callbacks=[CkptWatch()], max_epochs=1)")
     )
-    runpy.run_path("snippet.py", {"model": BoringModel()})
+    runpy.run_path("snippet.py", {"model": Model()})
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

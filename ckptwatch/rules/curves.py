@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from ckptwatch.rules.base import View
 from ckptwatch.snapshot import Snapshot
 
+_ENOUGH_BATCHES = 8
 _VALIDATION_LOSS = re.compile(r"(val|eval|dev).*loss|loss.*(val|eval|dev)", re.IGNORECASE)
 _TARGET = re.compile(r"(^|[._])target")
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/.]?)?loss([_/.]train)?(_epoch)?", re.IGNORECASE)
@@ -57,7 +59,14 @@ def training_loss(view: View) -> Curve | None:
     if not past or loss.value is None:
         return None
     spread = statistics.median_high([old.spread for old in earlier if old.spread is not None] or [0.0])
-    now, noise = loss.value, max(spread / 2, _scatter(past[:-1]))
+    best = next(old for old in earlier if old.value == min(past))
+    # A few batches tell neither the level of the loss nor its noise.
+    doubt = (
+        abs(min(past)) * max(1 - best.batches / _ENOUGH_BATCHES, 0) / math.sqrt(best.batches)
+        if best.batches
+        else 0.0
+    )
+    now, noise = loss.value, max(spread / 2, _scatter(past[:-1]), 1.5 * doubt)
     # Three bad batches in a row may be chance, so they have more to prove than the median of twelve.
     if loss.latest is not None and loss.latest > now + 3 * spread:
         now, noise = loss.latest, max(spread, noise)

@@ -37,8 +37,8 @@ class Divergence(Rule):
 
     A smaller loss counts if the weights were thrown much further than ever, and the error stands until the
     loss has recovered. A warm restart, pruning, and a harder task that leaves validation unharmed pass. With
-    several optimizers or a target network, only a violent movement counts. At a run's first save, the loss
-    must be twenty times what it began with.
+    several optimizers or a target network, only a violent movement counts. At a run's first save, a loss
+    of twenty times what it began with is a warning, and of a thousand times an error.
     """
 
     name = "divergence"
@@ -102,8 +102,10 @@ def _worse_than_untrained(snapshot: Snapshot) -> Iterator[Evidence]:
     loss = snapshot.loss
     if not loss or not loss.initial or loss.initial < 0.1 or curves.is_adversarial(snapshot):
         return
-    if min(loss.value or 0.0, loss.latest or 0.0) > 20 * loss.initial:
-        yield Evidence(f"The training loss is {loss.value:.4g}; it began the run at {loss.initial:.4g}.")
+    growth = min(loss.value or 0.0, loss.latest or 0.0) / loss.initial
+    if growth > 20:
+        message = f"The training loss is {loss.value:.4g}; it began the run at {loss.initial:.4g}."
+        yield Evidence(message, at_most="error" if growth > 1000 else "warning")
 
 
 def _is_stuck(view: View, curve: Curve) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.demos.boring_classes import BoringModel
 from torch import nn
 
 import ckptwatch
@@ -14,6 +15,7 @@ from benchmarks.detection.healthy import HEALTHY
 from benchmarks.detection.models import MLP
 from benchmarks.detection.running import train
 from benchmarks.detection.training import Case, Task, adam, every
+from tests.training import fit
 
 CASES = {case.name: case for case in (*FAULTS, *HEALTHY)}
 
@@ -191,3 +193,11 @@ def test_the_files_alone_give_the_same_first_alarm(tmp_path, name):
     runs = [ckptwatch.check(tmp_path / part) for part in ("history", "saves")]
     live, bare = ([save.step for save in run.saves if save.verdict != "ok"][:1] for run in runs)
     assert live == bare == ([125] if CASES[name].fault else [])
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_noise_of_a_few_batches_is_no_regression(tmp_path, batches, seed):
+    torch.manual_seed(seed)
+    fit(tmp_path, watch := ckptwatch.CkptWatch(), model=BoringModel(), limit_train_batches=batches)
+    assert [report.verdict for report in watch.reports] == ["ok"] * 4
