@@ -12,7 +12,7 @@ OLDEST_TORCH = torch==2.13.0
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py demo
-	-$(BIN)/ckptwatch check demo
+	$(BIN)/ckptwatch check demo || test $$? = 1
 	@echo "The commands above are in $(BIN). Run 'source $(BIN)/activate' to use them."
 
 test: $(VENV)/.dev
