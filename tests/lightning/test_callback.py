@@ -22,7 +22,18 @@ from torch import nn
 import ckptwatch
 from ckptwatch import CkptWatch
 from ckptwatch.history import open_history
-from tests.training import At, Model, Steps, fit, poison, reinitialise, rules_of, trainer_for, verdicts
+from tests.training import (
+    At,
+    Model,
+    Steps,
+    fit,
+    loader,
+    poison,
+    reinitialise,
+    rules_of,
+    trainer_for,
+    verdicts,
+)
 
 HEALTHY = [(4, "ok"), (8, "ok"), (12, "ok"), (16, "ok")]
 
@@ -86,6 +97,12 @@ def test_each_save_is_seen_once_and_as_it_was_written(tmp_path, extra):
     fit(tmp_path, watch := CkptWatch(), ModelCheckpoint(save_top_k=-1, **saving), *callbacks, **options)
     assert verdicts(watch)[:4] == HEALTHY
     assert_describes_files(watch)
+
+
+def test_dataloader_workers_fork_between_async_saves(tmp_path):
+    trainer = trainer_for(tmp_path, watch := CkptWatch(), plugins=[AsyncCheckpointIO()])
+    trainer.fit(Model(), torch.utils.data.DataLoader(loader().dataset, 16, num_workers=1, timeout=60))
+    assert verdicts(watch) == HEALTHY
 
 
 def test_manual_saves(tmp_path):
