@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ckptwatch import paths
 from ckptwatch.checking.files import FileRun
-from ckptwatch.checking.listing import Listing, find_saves, holds_saves
+from ckptwatch.checking.listing import Listing, holds_saves
 from ckptwatch.errors import HistoryError
 from ckptwatch.findings import Report, RunReport
 from ckptwatch.history import FOLLOWER_FOLDER_NAME, History, find_runs, open_history
@@ -15,7 +15,7 @@ from ckptwatch.policy import Policy, PolicySource, load_policy
 from ckptwatch.progress import Cancelled, Meter, Progress
 from ckptwatch.snapshot import Snapshot
 
-__all__ = ["check", "find_saves", "load_run"]
+__all__ = ["check", "load_run"]
 
 OnSave = Callable[[Report, Snapshot], object]
 

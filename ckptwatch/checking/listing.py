@@ -86,11 +86,6 @@ class Listing:
         )
 
 
-def find_saves(folder: paths.PathLike) -> list[tuple[int | None, str]]:
-    """The step and the path of each save of the folder's newest run, in order."""
-    return [(save.step, save.path) for save in Listing(paths.normal(folder)).saves]
-
-
 def holds_saves(folder: str) -> bool:
     return bool(_entries(folder, depth=0))
 
