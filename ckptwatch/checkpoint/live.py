@@ -11,9 +11,10 @@ import numpy as np
 
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.derived import QUANTIZED, FlippedTensor, QuantizedTensor
+from ckptwatch.checkpoint.memory import DeviceTensor, HostTensor, borrow
 from ckptwatch.checkpoint.rebuild import ModuleState
 from ckptwatch.checkpoint.sparse import SparseTensor
-from ckptwatch.checkpoint.tensor import ArrayTensor, Box, Scratch, Shard, Tensor, split_into_boxes
+from ckptwatch.checkpoint.tensor import ArrayTensor, Shard, Tensor
 from ckptwatch.dtypes import DTYPES, DType, dtype_named
 from ckptwatch.errors import UsageError
 
@@ -86,23 +87,33 @@ def _wrap(value: Any, torch: Any) -> Tensor:
         return _sparse(value.detach(), torch)
     if dtype.kind == "opaque":
         return Tensor(tuple(value.shape), dtype)
-    if not value.numel():
-        return ArrayTensor(np.empty(tuple(value.shape), dtype.raw), dtype)
-    if not value.untyped_storage().nbytes():
-        return Tensor(tuple(value.shape), dtype, "its memory has been released")
+    return _dense(value, dtype)
+
+
+def _dense(value: Any, dtype: DType) -> Tensor:
+    shape = tuple(value.shape)
+    if 0 in shape:
+        return ArrayTensor(np.empty(shape, dtype.raw), dtype)
+    storage, address = value.untyped_storage(), value.data_ptr()
+    if not storage.nbytes() or (value.is_cpu and not address):
+        return Tensor(shape, dtype, "its memory has been released")
     if not value.is_cpu:
         tensor: Tensor = DeviceTensor(value, dtype)
     elif value.is_conj() or value.is_neg():
         return FlippedTensor(_borrowed(value, dtype), value.is_conj(), value.is_neg())
+    elif value.is_contiguous():
+        tensor = HostTensor(shape, dtype, address, storage)
+        tensor.identity = (address, shape, dtype.name)
+        return tensor
     else:
         tensor = _borrowed(value, dtype)
-    if address := value.data_ptr():
-        tensor.identity = (address, value.get_device(), tensor.shape, value.stride(), dtype)
+    if address:
+        tensor.identity = (address, shape, dtype.name, value.get_device(), value.stride())
     return tensor
 
 
 def _borrowed(value: Any, dtype: DType) -> Tensor:
-    return ArrayTensor(_borrow(value, dtype), dtype)
+    return ArrayTensor(borrow(value, dtype), dtype)
 
 
 def _quantized(value: Any, dtype: DType, torch: Any) -> Tensor:
@@ -146,62 +157,3 @@ def _local_shard(value: Any, dtype: DType, torch: Any) -> Tensor:
     tensor = _wrap(value.detach().to_local(), torch)
     tensor.shard, tensor.identity = Shard(shape, tuple(chunk.offsets)), None
     return tensor
-
-
-class _Borrowed:
-    def __init__(self, value: Any, dtype: DType) -> None:
-        self._owner = value.untyped_storage()
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(value.shape),
-            "typestr": dtype.raw.str,
-            "data": (value.data_ptr(), False),
-            "strides": None if value.is_contiguous() else tuple(s * dtype.itemsize for s in value.stride()),
-        }
-
-
-def _borrow(value: Any, dtype: DType) -> np.ndarray:
-    """A view of a CPU tensor's memory. `Tensor.numpy()` would forbid resizing its storage for good."""
-    return np.asarray(_Borrowed(value, dtype))
-
-
-class DeviceTensor(Tensor):
-    """A tensor on an accelerator, which passes through a host buffer of the reading thread.
-
-    With CUDA the buffer is pinned and each thread has its own stream, so one thread's copy overlaps
-    the others' scans.
-    """
-
-    def __init__(self, value: Any, dtype: DType) -> None:
-        super().__init__(tuple(value.shape), dtype)
-        self._value = value.detach()
-        self._producer = sys.modules["torch"].cuda.current_stream(value.device) if value.is_cuda else None
-
-    def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
-        torch, state, size = sys.modules["torch"], scratch.device_state, count * self.dtype.itemsize
-        pinned = self._producer is not None
-        if pinned not in state or state[pinned].numel() < size:
-            with torch.inference_mode(False):
-                state[pinned] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        host = state[pinned][:size].view(self._value.dtype)
-        if not pinned:
-            self._copy(start, host)
-        else:
-            device = self._value.device
-            if device not in state:
-                state[device] = torch.cuda.Stream(device)
-            state[device].wait_stream(self._producer)
-            with torch.cuda.stream(state[device]):
-                self._copy(start, host)
-            state[device].synchronize()
-        return _borrow(host, self.dtype)
-
-    def _copy(self, start: int, host: Any) -> None:
-        if self._value.is_contiguous():
-            host.copy_(self._value.view(-1)[start : start + len(host)], non_blocking=self._value.is_cuda)
-            return
-        done = 0
-        box: Box
-        for box, part in split_into_boxes(self.shape, start, _borrow(host, self.dtype)):
-            host[done : done + part.size].view(part.shape).copy_(self._value[box])
-            done += part.size

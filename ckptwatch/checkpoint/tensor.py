@@ -54,8 +54,8 @@ class Tensor:
     storages: Sequence[Storage] = ()
     chunk = CHUNK
     """How many values are best read at once. A multiple of CHUNK."""
-    is_resident = False
-    """Whether `read` copies nothing, so that what it returns stays valid."""
+    address = 0
+    """Of the values, if they lie in memory in row-major order. Then `read` copies nothing."""
 
     def __init__(self, shape: Shape, dtype: DType, unreadable: str | None = None) -> None:
         self.shape, self.numel = shape, math.prod(shape)
@@ -100,7 +100,7 @@ class ArrayTensor(Tensor):
             array = array.view(self.dtype.raw)
         self._array = array
         self._flat = array.reshape(-1) if array.flags.c_contiguous and array.dtype.isnative else None
-        self.is_resident = self._flat is not None
+        self.address = 0 if self._flat is None else self._flat.ctypes.data
 
     def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
         return (

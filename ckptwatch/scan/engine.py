@@ -28,7 +28,7 @@ _PART = 8 * CHUNK
 _BATCH = 256
 """The tensors of one task."""
 _TINY = 4096
-"""Up to here, copying a tensor costs less than finding its address, or than a call of its own."""
+"""Up to here, copying a tensor that has no address costs less than a call of its own."""
 _RUNS = 4096
 """The runs of one call, for a shard with short rows."""
 _FOLD = 16
@@ -86,11 +86,20 @@ def _for_item(item: Item, result: Result | None, is_own: bool) -> Result:
 
 _Done = tuple[Callable[[], dict[int, Result]], int]
 """From a worker: what is left to do in order on the caller's thread, and how many values were read."""
+_Kind = tuple[DType, bool, bool, bool]
+"""What the tensors of one batch have in common."""
 
 
 class _Buffers(threading.local):
-    def __init__(self) -> None:
-        self.work, self.scratch = Scanner.memory(), Scratch()
+    """Made on first use, as the thread that hands out the tasks may never need its own."""
+
+    @functools.cached_property
+    def work(self) -> np.ndarray:
+        return Scanner.memory()
+
+    @functools.cached_property
+    def scratch(self) -> Scratch:
+        return Scratch()
 
 
 class _Run:
@@ -100,14 +109,14 @@ class _Run:
 
     def tasks(self, total: int, threads: int) -> Iterator[Callable[[], _Done]]:
         """Tiny tensors in memory go first: they hold the GIL, and at the end would run alone."""
-        tiny = {i: it for i, it in self._items.items() if it.tensor.is_resident and it.tensor.numel <= _TINY}
+        tiny = {i: it for i, it in self._items.items() if it.tensor.address and it.tensor.numel <= _TINY}
         yield from self._tasks(tiny, total, threads)
         yield from self._tasks({i: it for i, it in self._items.items() if i not in tiny}, total, threads)
 
     def _tasks(self, items: dict[int, Item], left: int, threads: int) -> Iterator[Callable[[], _Done]]:
         """Batches shrink as fewer values are `left`, so that the threads finish together."""
-        batches: dict[tuple[DType, bool, bool], list[int]] = defaultdict(list)
-        sizes: dict[tuple[DType, bool, bool], int] = defaultdict(int)
+        batches: dict[_Kind, list[int]] = defaultdict(list)
+        sizes: dict[_Kind, int] = defaultdict(int)
         for index, item in items.items():
             tensor = item.tensor
             left -= tensor.numel
@@ -115,7 +124,7 @@ class _Run:
                 for start in range(0, max(tensor.numel, 1), _PART):
                     yield functools.partial(self._scan_part, index, start, min(start + _PART, tensor.numel))
                 continue
-            kind = (tensor.dtype, item.detailed, tensor.numel <= _TINY)
+            kind = (tensor.dtype, item.detailed, tensor.numel <= _TINY, not tensor.address)
             batches[kind].append(index)
             sizes[kind] += tensor.numel
             if len(batches[kind]) == _BATCH or sizes[kind] >= min(
@@ -130,28 +139,20 @@ class _Run:
         items = [self._items[index] for index in indices]
         scanner = Scanner(self._buffers.work, items[0].tensor.dtype, items[0].detailed, len(items), True)
         tensors = [item.tensor for item in items]
-        (self._add_tiny if tensors[0].numel <= _TINY else self._add_in_place)(scanner, tensors)
+        sizes = [tensor.numel for tensor in tensors]
+        if tensors[0].address:
+            scanner.add(_whole_rows([tensor.address for tensor in tensors], sizes))
+        elif sizes[0] <= _TINY:
+            data = b"".join([t.read(0, t.numel, self._buffers.scratch).tobytes() for t in tensors if t.numel])
+            offsets = (np.cumsum(sizes) - sizes) * tensors[0].dtype.itemsize
+            scanner.add(_whole_rows(address_of(np.frombuffer(data, np.uint8)) + offsets, sizes))
+        else:
+            for row, tensor in enumerate(tensors):
+                for start, raw in self._chunks(tensor, 0, tensor.numel):
+                    scanner.add([(address_of(raw), len(raw), start, row, tensor.numel)])
         records = scanner.records([item.header for item in items])
         results: dict[int, Result] = dict(zip(indices, records, strict=True))
-        return lambda: results, sum(record.numel for record in records)
-
-    def _add_tiny(self, scanner: Scanner, tensors: list[Tensor]) -> None:
-        scratch, sizes = self._buffers.scratch, np.array([tensor.numel for tensor in tensors])
-        data = b"".join(
-            [tensor.read(0, tensor.numel, scratch).tobytes() for tensor in tensors if tensor.numel]
-        )
-        offsets = (np.cumsum(sizes) - sizes) * tensors[0].dtype.itemsize
-        addresses = address_of(np.frombuffer(data, np.uint8)) + offsets
-        scanner.add(_table(addresses, sizes, 0, np.arange(len(sizes)), sizes))
-
-    def _add_in_place(self, scanner: Scanner, tensors: list[Tensor]) -> None:
-        runs = []
-        for row, tensor in enumerate(tensors):
-            for start, raw in self._chunks(tensor, 0, tensor.numel):
-                runs.append((address_of(raw), len(raw), start, row, tensor.numel))
-                if not tensor.is_resident or row == len(tensors) - 1:  # The next read would overwrite `raw`.
-                    scanner.add(runs)
-                    runs = []
+        return lambda: results, sum(sizes)
 
     def _scan_part(self, index: int, start: int, stop: int) -> _Done:
         item = self._items[index]
@@ -164,7 +165,7 @@ class _Run:
     def _chunks(self, tensor: Tensor, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         if start == stop:
             yield start, np.empty(0, tensor.dtype.raw)
-        step = _PART if tensor.is_resident else tensor.chunk
+        step = _PART if tensor.address else tensor.chunk
         for first in range(start, stop, step):
             yield (
                 first,
@@ -200,6 +201,10 @@ def _runs(tensor: Tensor, start: int, raw: np.ndarray, row_size: int) -> Iterato
         positions = sum((corner + at) * stride for corner, at, stride in steps)
         addresses = address_of(raw) + (bounds[:-1] - start) * raw.itemsize
         yield _table(addresses, np.diff(bounds), positions, 0, row_size)
+
+
+def _whole_rows(addresses: Any, sizes: list[int]) -> np.ndarray:
+    return np.array([addresses, sizes, [0] * len(sizes), range(len(sizes)), sizes], np.int64).T
 
 
 def _table(*columns: Any) -> np.ndarray:

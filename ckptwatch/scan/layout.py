@@ -13,6 +13,8 @@ OFFSETS = 4096
 """The places in the table of signs at which a block can start."""
 LANES = 16
 """Values per turn of a vector loop."""
+GROUP = 4 * BLOCK
+"""So many 16-bit floats go into the sketch at once."""
 PATTERNS = 1 << 19
 
 FLOAT32, BFLOAT16, FLOAT16, TABLE8, TABLE16, FLOAT64, INT32, UINT32, INT64, UINT64 = range(10)
@@ -72,7 +74,8 @@ WORK = np.dtype(
         ("sums", "f8", BLOCK + LANES),  # The sketch. What overhangs is folded back when a row ends.
         ("keys", "u4", len(KEYS)),
         ("signs", "u2", len(SIGNS)),
-        ("padded", "u1", 8 * BLOCK),
+        ("limits", "u2", BLOCK + LANES),  # The largest finite pattern, or -1 past a block's end.
+        ("padded", "u1", 8 * BLOCK + 2 * LANES),
         ("decoded", "f8", BLOCK),
         ("dense", "u4", PATTERNS),  # Counts by bit pattern. All zero between rows.
         # Once a row has ended: its occupied patterns in ascending order, each as its value nearest to zero.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,9 +56,8 @@ class Scanner:
 
     @staticmethod
     def memory() -> np.ndarray:
-        """The `work` of a thread's scanners, aligned to a cache line."""
-        space = np.zeros(WORK.itemsize + 64, np.uint8)
-        work = space[-address_of(space) % 64 :][: WORK.itemsize].view(WORK)
+        """The `work` of a thread's scanners. Mapped, since the heap would clear all of it in advance."""
+        work = np.frombuffer(mmap.mmap(-1, WORK.itemsize, access=mmap.ACCESS_COPY), WORK)
         work["keys"], work["signs"] = layout.KEYS, layout.SIGNS
         return work
 

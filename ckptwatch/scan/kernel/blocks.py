@@ -16,11 +16,11 @@ from ckptwatch.scan.layout import BLOCK, LANES, OFFSETS, splitmix
 u16, u32, u64 = np.uint16, np.uint32, np.uint64
 mix = inline(splitmix)
 SMALLEST_UNIT = 2.0**-1000
-_WORDS = LANES // 2
+WORDS = LANES // 2
 
 
 @inline
-def _placement(block: int) -> tuple[int, int]:
+def placement(block: int) -> tuple[int, int]:
     """A block's rotation, and where its signs start."""
     if block == 0:
         return 0, 0
@@ -29,52 +29,29 @@ def _placement(block: int) -> tuple[int, int]:
 
 
 @inline
-def _keyed(data: Any, keys: Any) -> Any:
+def keyed(data: Any, keys: Any) -> Any:
     """Each 32-bit word times its key, in 64 bits."""
     pairs, factors = view(data, u64), view(keys, u64)
     return (pairs & 0xFFFFFFFF) * (factors & 0xFFFFFFFF) + (pairs >> 32) * (factors >> 32)
 
 
 @inline
+def weight_of(block: int) -> Any:
+    """The factor of a block's part of the digest."""
+    return mix(~u64(block)) | u64(1)
+
+
+@inline
 def digest_of(words: ndarray, keys: ndarray) -> Any:
-    total = view(load(keys, 0, _WORDS), u64) & 0
-    for j in range(0, len(words), _WORDS):
-        total = total + _keyed(load(words, j, _WORDS), load(keys, j, _WORDS))
+    total = view(load(keys, 0, WORDS), u64) & 0
+    for j in range(0, len(words), WORDS):
+        total = total + keyed(load(words, j, WORDS), load(keys, j, WORDS))
     return simd.lane_sum(total)
 
 
 @inline
-def _add_to_sketch(sums: ndarray, lane: int, values: Any) -> None:
+def add_to_sketch(sums: ndarray, lane: int, values: Any) -> None:
     simd.store(sums, lane & (BLOCK - 1), load(sums, lane & (BLOCK - 1), LANES) + values)
-
-
-def counter(widen: Any, largest: int) -> Callable[..., Any]:
-    """The one loop that a 16-bit float needs: its scalars follow from the counts of its patterns."""
-
-    @inline
-    def count(address: int, size: int, block: int, lane: int, work: Any) -> Any:
-        """Returns the block's part of the digest. `size` and `lane` are multiples of LANES."""
-        rotation, offset = _placement(block)
-        raw, words = array_at(address, size, u16), array_at(address, size >> 1, u32)
-        signs, keys, dense = work.signs[offset + lane :], work.keys[lane >> 1 :], work.dense
-        total = view(load(keys, 0, _WORDS), u64) & 0
-        for j in range(0, size, LANES):
-            bits = load(raw, j, LANES)
-            total = total + _keyed(bits, load(keys, j >> 1, _WORDS))
-            signed = simd.zero_where_above(bits, bits & 0x7FFF, largest) ^ load(signs, j, LANES)
-            _add_to_sketch(work.sums, rotation + lane + j, convert(widen(signed), np.float64))
-            for pair in range(_WORDS):
-                word = words[u64((j >> 1) + pair)]
-                dense[word & u32(0xFFFF)] += u32(1)
-                dense[word >> u32(16)] += u32(1)
-        return simd.lane_sum(total)
-
-    return count
-
-
-@inline
-def from_bfloat16(bits: Any) -> Any:
-    return view(convert(bits, u32) << 16, np.float32)
 
 
 @inline
@@ -142,13 +119,13 @@ def _adder(signed: Any, unsigned: Any, real: Any) -> Callable[..., None]:
     @inline
     def add_details(values: ndarray, factor: float, lane: int, job: Any, work: Any) -> None:
         block, shift, ahead = job
-        rotation, offset = _placement(block)
+        rotation, offset = placement(block)
         bits, signs = array_at(values.ctypes.data, len(values), unsigned), work.signs[offset + lane :]
         whole, dense = len(values) & -LANES, work.dense
         for j in range(0, whole, LANES):
             simd.prefetch(ahead + 4 * j)
             flipped = load(bits, j, LANES) ^ (convert(load(signs, j, LANES), unsigned) << top - 15)
-            _add_to_sketch(work.sums, rotation + lane + j, convert(view(flipped, real), np.float64) * factor)
+            add_to_sketch(work.sums, rotation + lane + j, convert(view(flipped, real), np.float64) * factor)
             for each in range(LANES):
                 dense[u64(bits[u64(j + each)]) >> u64(shift)] += u32(1)
         for j in range(whole, len(values)):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from ckptwatch.scan import native
-from ckptwatch.scan.kernel import blocks, patterns, simd
+from ckptwatch.scan.kernel import blocks, halves, patterns, simd
 from ckptwatch.scan.kernel.blocks import u16, u32, u64
 from ckptwatch.scan.kernel.simd import array_at, inline
 from ckptwatch.scan.layout import (
@@ -17,6 +17,7 @@ from ckptwatch.scan.layout import (
     FLOAT16,
     FLOAT32,
     FLOAT64,
+    GROUP,
     INT32,
     INT64,
     LANES,
@@ -33,9 +34,6 @@ _COUNTED_FROM = 1 << 14
 _LARGEST = 2**63 - 1
 _HAS_HALVES = native.target().has_halves
 
-_count_bfloat16 = blocks.counter(blocks.from_bfloat16, 0x7F7F)
-_count_float16 = blocks.counter(simd.from_halves, 0x7BFF)
-
 
 @inline
 def open_row(work: Any, row: Any, decoder: int, detailed: bool, count: int) -> None:
@@ -46,33 +44,53 @@ def open_row(work: Any, row: Any, decoder: int, detailed: bool, count: int) -> N
     row.unit = blocks.SMALLEST_UNIT if decoder >= FLOAT64 else 1.0
     for j in range(len(work.sums) if detailed else 0):
         work.sums[j] = 0.0
+    largest = halves.LARGEST_FLOAT16 if decoder == FLOAT16 else halves.LARGEST_BFLOAT16
+    for j in range(len(work.limits) if work.is_counted else 0):
+        work.limits[j] = largest if j < BLOCK else 0xFFFF
 
 
 @inline
 def add_run(work: Any, row: Any, run: Any, form: Any, table: ndarray) -> None:
-    decoder, width, detailed = form.decoder, form.width, form.detailed
     address, position, end = run.address, run.position, run.position + run.count
     row.added += run.count
     while position < end:
-        block, lane = position >> 10, position & (BLOCK - 1)
-        size = min(end - position, BLOCK - lane)
-        first = lane & -_GRANULE
-        length, padded = (lane + size + _GRANULE - 1 & -_GRANULE) - first, address
-        if length > size:
-            padded = _padded(work, address, size * width, (lane - first) * width, length * width)
-        if not work.is_counted:
-            words = array_at(padded, length * width >> 2, u32)
-            digest = blocks.digest_of(words, work.keys[first * width >> 2 :])
-            job = (block, _shift(decoder) if detailed else 0, address + size * width)
-            _add_decoded(work, row, address, size, lane, job, decoder, table)
+        if work.is_counted and position & GROUP - 1 == 0 and end - position >= GROUP:
+            size = GROUP
+            row.digest += _add_group(work, address, position, end, form.decoder)
         else:
-            if _HAS_HALVES and decoder == FLOAT16:
-                digest = _count_float16(padded, length, block, first, work)
-            else:
-                digest = _count_bfloat16(padded, length, block, first, work)
-            work.dense[0] -= length - size
-        row.digest += digest * (blocks.mix(~u64(block)) | u64(1))
-        address, position = address + size * width, position + size
+            size = min(end - position, BLOCK - (position & BLOCK - 1))
+            row.digest += _add_block(work, row, address, position, size, form, table)
+        address, position = address + size * form.width, position + size
+
+
+@inline
+def _add_group(work: Any, address: int, position: int, end: int, decoder: int) -> Any:
+    if end - position < GROUP + LANES:  # What follows may not be ours to read.
+        address = _padded(work, address, 2 * GROUP, 0, 0)
+    if _HAS_HALVES and decoder == FLOAT16:
+        return halves.add_float16_group(address, position >> 10, work)
+    return halves.add_bfloat16_group(address, position >> 10, work)
+
+
+@inline
+def _add_block(work: Any, row: Any, address: int, position: int, size: int, form: Any, table: ndarray) -> Any:
+    """Returns its part of the digest."""
+    decoder, width, block, lane = form.decoder, form.width, position >> 10, position & BLOCK - 1
+    first = lane & -_GRANULE
+    length, padded = (lane + size + _GRANULE - 1 & -_GRANULE) - first, address
+    if length > size:
+        padded = _padded(work, address, size * width, (lane - first) * width, length * width)
+    if not work.is_counted:
+        digest = blocks.digest_of(array_at(padded, length * width >> 2, u32), work.keys[first * width >> 2 :])
+        job = (block, _shift(decoder) if form.detailed else 0, address + size * width)
+        _add_decoded(work, row, address, size, lane, job, decoder, table)
+        return digest * blocks.weight_of(block)
+    if _HAS_HALVES and decoder == FLOAT16:
+        digest = halves.add_float16_block(padded, length, block, first, work)
+    else:
+        digest = halves.add_bfloat16_block(padded, length, block, first, work)
+    work.dense[0] -= length - size
+    return digest
 
 
 @inline
