@@ -9,10 +9,13 @@ import numpy as np
 from numpy import ndarray
 
 from ckptwatch.scan.kernel import simd
-from ckptwatch.scan.kernel.blocks import unit_above
+from ckptwatch.scan.kernel.blocks import u64, unit_above
 from ckptwatch.scan.kernel.simd import inline, summing
 from ckptwatch.scan.layout import BLOCK, LANES
 from ckptwatch.stats import BINS, QUANTILES
+
+Axis = tuple[float, float, float]
+"""A factor that keeps the span between the extremes finite, and the extremes times that factor."""
 
 
 @inline
@@ -44,12 +47,10 @@ def _drain_group(work: Any, group: int, reversal: int, written: int) -> int:
     counts = simd.load(dense, group, LANES)
     if simd.lane_sum(counts):
         for each in range(LANES):  # A branch here would be mispredicted half the time.
-            pattern = np.uint64(group + (each ^ reversal))
-            work.edges[np.uint64(written)], work.tallies[np.uint64(written)] = (
-                np.int64(pattern),
-                dense[pattern],
-            )
-            written += dense[pattern] != 0
+            pattern = u64(group + (each ^ reversal))
+            count = dense[pattern]
+            work.edges[u64(written)], work.tallies[u64(written)] = np.int64(pattern), count
+            written += count != 0
         simd.store(dense, group, counts & 0)
     return written
 
@@ -111,10 +112,15 @@ def _span(edge: float, grain: float, row: Any) -> tuple[float, float]:
 
 
 @inline
-def _place(value: float, row: Any) -> float:
-    """Where `value` lies among the equal bins between the extremes."""
+def _axis(row: Any) -> Axis:
     half = 0.5 if max(-row.lowest, row.highest) > 1e300 else 1.0
-    low, high = row.lowest * half, row.highest * half
+    return half, row.lowest * half, row.highest * half
+
+
+@inline
+def _place(value: float, axis: Axis) -> float:
+    """Where `value` lies among the equal bins between the extremes."""
+    half, low, high = axis
     return (value * half - low) / (high - low) * BINS if high > low else 0.0
 
 
@@ -126,10 +132,10 @@ def _bin(place: float) -> int:
 @inline
 def _spread(edges: ndarray, tallies: ndarray, grain: float, row: Any, histogram: ndarray) -> None:
     """A pattern's count goes evenly to the bins that it covers."""
-    index = 0
+    index, axis = 0, _axis(row)
     while index < len(edges):
         low, high = _span(edges[index], grain, row)
-        begin, end, given, count = _place(low, row), _place(high, row), 0, tallies[index]
+        begin, end, given, count = _place(low, axis), _place(high, axis), 0, tallies[index]
         for each in range(_bin(begin), _bin(end)):
             share = int(count * (each + 1 - begin) / (end - begin) + 0.5)
             histogram[each] += share - given
@@ -137,7 +143,7 @@ def _spread(edges: ndarray, tallies: ndarray, grain: float, row: Any, histogram:
         index, step = index + 1, 256
         while step:  # Most patterns lie wholly in the same bin as the one before.
             last = index + step - 1
-            if last < len(edges) and _bin(_place(_span(edges[last], grain, row)[1], row)) == _bin(end):
+            if last < len(edges) and _bin(_place(_span(edges[last], grain, row)[1], axis)) == _bin(end):
                 count, index = count + _total(tallies[index : last + 1]), last + 1
             else:
                 step >>= 2
@@ -181,8 +187,9 @@ def describe(row: Any, sums: ndarray, edges: ndarray, tallies: ndarray, grain: f
     """For a whole tensor. Patterns no wider than `grain` stand for a single value."""
     size, histogram = min(row.added, BLOCK), detail.histogram
     detail.sketch_unit = unit_above(max(-row.lowest, row.highest))
+    unit, ratio, has_values = row.unit, row.unit / detail.sketch_unit, row.finite > 0
     for j in range(size):
-        detail.sketch[j] = sums[j] * (row.unit / detail.sketch_unit) if row.finite else 0.0
+        detail.sketch[j] = sums[j] * ratio if has_values else 0.0
     for each in range(BINS):
         histogram[each] = 0
     # Only the tallies bound the walks. They differ from the row's count if another process writes the tensor.
@@ -191,7 +198,8 @@ def describe(row: Any, sums: ndarray, edges: ndarray, tallies: ndarray, grain: f
     _quantiles(edges, tallies, grain, row, detail.quantiles)
     detail.bulk = _bulk(edges, tallies, min(8, int(_total(tallies)) >> 3))
     if row.finite == row.added <= BLOCK:  # The sketch holds the values themselves.
+        axis = _axis(row)
         for j in range(size):
-            histogram[_bin(_place(sums[j] * row.unit, row))] += 1
+            histogram[u64(_bin(_place(sums[j] * unit, axis)))] += 1
     else:
         _spread(edges, tallies, grain, row, histogram)
