@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
+from ckptwatch.lazy import np
 
 Kind = Literal["float", "int", "bool", "complex", "opaque"]
 
@@ -30,7 +31,7 @@ class DType:
 
     @functools.cached_property
     def in_numpy(self) -> bool:
-        return self.name in _NUMPY_NAMES
+        return bool(_NUMPY_NAMES.fullmatch(self.name))
 
     @functools.cached_property
     def raw(self) -> np.dtype:
@@ -88,7 +89,7 @@ def _float8_values(dtype: DType, patterns: np.ndarray) -> np.ndarray:
     return values
 
 
-_NUMPY_NAMES = {np.dtype(code).name for code in "?bhiqBHIQefdFD"}
+_NUMPY_NAMES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 DTYPES = {
     dtype.name: dtype

@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ckptwatch import paths
 from ckptwatch.checkpoint import torch_zip, unpickle
 from ckptwatch.checkpoint.base import Contents, parsing
@@ -21,6 +19,7 @@ from ckptwatch.checkpoint.stored import StoredTensor
 from ckptwatch.checkpoint.tensor import Box, Shape, Tensor, TiledTensor, checked_shape
 from ckptwatch.dtypes import DType, dtype_named
 from ckptwatch.errors import DamagedCheckpointError, UnsupportedFormatError
+from ckptwatch.lazy import np
 
 _VALUE_BYTES = 1 << 20
 """Items other than tensors are read if they are this small: steps, learning rates and the like."""

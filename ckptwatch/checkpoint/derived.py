@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ckptwatch.checkpoint.tensor import Scratch, Shape, Tensor
 from ckptwatch.dtypes import DTYPES, DType
+from ckptwatch.lazy import np
 
 QUANTIZED = {"qint8": DTYPES["int8"], "quint8": DTYPES["uint8"], "qint32": DTYPES["int32"]}
 """The integers that each quantized type is stored as."""

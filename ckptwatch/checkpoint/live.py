@@ -7,8 +7,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.derived import QUANTIZED, FlippedTensor, QuantizedTensor
 from ckptwatch.checkpoint.memory import DeviceTensor, HostTensor, borrow
@@ -17,6 +15,7 @@ from ckptwatch.checkpoint.sparse import SparseTensor
 from ckptwatch.checkpoint.tensor import ArrayTensor, Shard, Tensor
 from ckptwatch.dtypes import DTYPES, DType, dtype_named
 from ckptwatch.errors import UsageError
+from ckptwatch.lazy import np
 
 _DEPTH = 60
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-import numpy as np
-
 from ckptwatch.checkpoint.tensor import Box, Scratch, Shape, Tensor, split_into_boxes
 from ckptwatch.dtypes import DType
+from ckptwatch.lazy import np
 
 
 class _View:

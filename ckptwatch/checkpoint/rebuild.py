@@ -7,8 +7,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ckptwatch.checkpoint.derived import QUANTIZED, FlippedTensor, QuantizedTensor
 from ckptwatch.checkpoint.sparse import SparseTensor
 from ckptwatch.checkpoint.storage import Storage
@@ -16,6 +14,7 @@ from ckptwatch.checkpoint.stored import StoredTensor
 from ckptwatch.checkpoint.tensor import ArrayTensor, Tensor, checked_shape
 from ckptwatch.checkpoint.unpickle import Builders, Global, Instance, as_key
 from ckptwatch.dtypes import DType, dtype_named
+from ckptwatch.lazy import np
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,6 @@ The library's own reader maps the file, needs it to be local, and has no NumPy t
 from __future__ import annotations
 
 import json
-import math
 from typing import Any
 
 from ckptwatch.checkpoint import limits
@@ -47,7 +46,7 @@ def read(file: File) -> Contents:
             contents.metadata = {key: value for key, value in entry.items() if isinstance(value, str)}
         else:
             tensors[unique_name(name, tensors, contents.duplicates)] = _tensor(file, 8 + length, name, entry)
-            ranges.append(tuple(entry["data_offsets"]))
+            ranges.append(entry["data_offsets"])
     _check_tiling(file, 8 + length, ranges)
     return contents
 
@@ -59,12 +58,13 @@ def _tensor(file: File, base: int, name: str, entry: dict[str, Any]) -> Tensor:
         raise file.corrupt(f"{name} has invalid offsets")
     if dtype is None:
         return Tensor(shape, dtype_named(entry["dtype"].upper()))
-    if math.prod(shape) * dtype.bits != (end - start) * 8:
+    tensor = StoredTensor(Storage(file, base + start, end - start), dtype, shape)
+    if tensor.numel * dtype.bits != (end - start) * 8:
         raise file.corrupt(f"{name} has {end - start:,} bytes, which does not fit its shape and dtype")
-    return StoredTensor(Storage(file, base + start, end - start), dtype, shape)
+    return tensor
 
 
-def _check_tiling(file: File, base: int, ranges: list[tuple[int, ...]]) -> None:
+def _check_tiling(file: File, base: int, ranges: list[list[int]]) -> None:
     position = 0
     for start, end in sorted(ranges):
         if start != position:

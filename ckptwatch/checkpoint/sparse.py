@@ -6,11 +6,10 @@ import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.tensor import Scratch, Shape, Tensor
 from ckptwatch.errors import DamagedCheckpointError
+from ckptwatch.lazy import np
 
 TOO_LARGE = "the sparse tensor is too large to expand"
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from ckptwatch.checkpoint.storage import Spool, Storage
 from ckptwatch.checkpoint.tensor import CHUNK, Box, Scratch, Shape, Tensor, TiledTensor, row_major_strides
 from ckptwatch.dtypes import DType
+from ckptwatch.lazy import np
 
 _SPAN_BYTES = 1 << 24
 """The most that one read of a strided view takes from its storage."""
@@ -23,10 +22,13 @@ _regrouping = threading.Lock()
 
 
 class StoredTensor(Tensor):
-    """A strided view of a storage. The offset and the strides count elements."""
+    """A strided view of a storage. The offset and the strides count elements.
+
+    Without strides, it is in row-major order and tied to no other tensor.
+    """
 
     _regrouped: Tensor | None = None
-    _scattered = False
+    _packed, _scattered = True, False
     _served = 0
 
     def __init__(
@@ -39,15 +41,19 @@ class StoredTensor(Tensor):
         big_endian: bool = False,
     ) -> None:
         super().__init__(shape, dtype)
-        packed = row_major_strides(shape)
         self._storage, self._offset, self._big_endian = storage, offset, big_endian
-        self._strides = packed if strides is None else strides
-        self._packed = self._strides == packed or _agree(shape, self._strides, packed)
-        self.storages = (storage,)
-        self.identity = (id(storage), offset, shape, self._strides, dtype) if self.numel else None
+        self._strides = packed = row_major_strides(shape)
+        if strides is None:
+            return
+        self._strides, self._packed = strides, strides == packed or _agree(shape, strides, packed)
+        self.identity = (id(storage), offset, shape, strides, dtype) if self.numel else None
         if not self._packed and self.numel > CHUNK:
             self._scattered = self._passes() > _PASSES["remote" if storage.file.is_remote else "local"]
             self.chunk = 4 * CHUNK if self._scattered else CHUNK
+
+    @property
+    def storages(self) -> Sequence[Storage]:  # type: ignore[override]
+        return (self._storage,)
 
     @property
     def fits_storage(self) -> bool:

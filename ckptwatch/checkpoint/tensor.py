@@ -8,12 +8,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.storage import Storage
 from ckptwatch.dtypes import DType, dtype_named
 from ckptwatch.errors import LimitError
+from ckptwatch.lazy import np
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]

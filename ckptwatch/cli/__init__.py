@@ -17,19 +17,30 @@ from ckptwatch.cli import activations, arrays, compare, describe, policy, report
 from ckptwatch.errors import CkptWatchError, DamagedCheckpointError
 from ckptwatch.names import printable_lines
 
-app = typer.Typer(
-    name="ckptwatch",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _module in (describe, compare, runs, report, arrays, activations, policy):
-    app.registered_commands += _module.app.registered_commands
+_COMMANDS = {
+    command.name or command.callback.__name__: command
+    for module in (describe, compare, runs, report, arrays, activations, policy)
+    for command in module.app.registered_commands
+    if command.callback
+}
 
 
-@app.callback(invoke_without_command=True)
+def _app(arguments: Sequence[str]) -> typer.Typer:
+    """With only the command that is called for, since Typer takes a while to build each."""
+    app = typer.Typer(
+        name="ckptwatch",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_options)
+    called = _COMMANDS.get(arguments[0]) if arguments else None
+    app.registered_commands += [called] if called else _COMMANDS.values()
+    return app
+
+
 def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Inspect, compare and judge model checkpoints.
 
@@ -51,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="ckptwatch")
+        _app(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="ckptwatch")
     except (CkptWatchError, OSError, MemoryError) as error:
         _fail(str(error) or "Out of memory.", 1 if isinstance(error, DamagedCheckpointError) else 2)
     except Exception as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckptwatch.records import Record
 
@@ -24,27 +26,27 @@ class Component(Record):
     children: list[Component] = field(default_factory=list, repr=False)
 
 
-@dataclass(slots=True)
-class _Node:
-    tensors: int = 0
-    parameters: int = 0
-    children: dict[str, _Node] = field(default_factory=dict)
-
-
+_Node = dict[str | None, Any] | int
+"""A tensor's parameter count, or a module's members. Under None is a tensor with the module's own name."""
 _Run = tuple[str, _Node, int]
 """Equal, consecutively numbered siblings: their joint name, the first of them, and their count."""
 
 
 def components(sizes: Iterable[tuple[str, int]]) -> list[Component]:
     """The top level of the tree, from each tensor's name and parameter count."""
-    root = _Node()
+    root: dict[str | None, Any] = {}
     for name, size in sizes:
-        node = root
-        for part in name.split(".", _DEPTH):
-            node = node.children.get(part) or node.children.setdefault(part, _Node())
-            node.tensors += 1
-            node.parameters += size
-    return _built(_folded(root.children), 1)
+        module, (*path, leaf) = root, name.split(".", _DEPTH)
+        for part in path:
+            inner = module.get(part)
+            if type(inner) is not dict:
+                inner = module[part] = {} if inner is None else {None: inner}
+            module = inner
+        if type(module.get(leaf)) is dict:
+            module[leaf][None] = size
+        else:
+            module[leaf] = size
+    return _built(_folded(root), 1)
 
 
 def _built(runs: Iterable[_Run], repeats: int) -> list[Component]:
@@ -53,40 +55,42 @@ def _built(runs: Iterable[_Run], repeats: int) -> list[Component]:
         while len(inner := _branches(node)) == 1:
             name, node, count = f"{name}.{inner[0][0]}", inner[0][1], count * inner[0][2]
         times = repeats * count
-        found.append(Component(name, node.tensors * times, node.parameters * times, _built(inner, times)))
+        if children := _built(inner, times):
+            totals = sum(c.tensor_count for c in children), sum(c.parameters for c in children)
+        else:
+            own = node.values() if isinstance(node, dict) else [node]
+            totals = len(own) * times, sum(own) * times
+        found.append(Component(name, *totals, children))
     return found
 
 
 def _branches(node: _Node) -> list[_Run]:
     """A module that holds nothing but tensors is a leaf."""
-    inner = node.children.values()
-    if not any(child.children for child in inner):
+    if not isinstance(node, dict) or not any(isinstance(member, dict) for member in node.values()):
         return []
-    own = _Node(
-        node.tensors - sum(c.tensors for c in inner), node.parameters - sum(c.parameters for c in inner)
-    )
-    return [*_folded(node.children), *[("(itself)", own, 1)] * own.tensors]
+    return [*_folded(node), *([("(itself)", node[None], 1)] if None in node else [])]
 
 
-def _folded(nodes: dict[str, _Node]) -> Iterator[_Run]:
-    families: dict[tuple[str, ...], list[str]] = {}
-    for name in nodes:
-        match = _NUMBERED.search(name)
-        families.setdefault((name[: match.start()], match[2]) if match else (name,), []).append(name)
-    for affixes, names in families.items():
-        if len(names) == 1:
-            yield names[0], nodes[names[0]], 1
+def _folded(module: dict[str | None, Any]) -> Iterator[_Run]:
+    families: dict[tuple[str, ...], list[tuple[int, str, _Node]]] = defaultdict(list)
+    for name, node in module.items():
+        if name is None:
+            continue
+        if match := _NUMBERED.search(name):
+            digits, after = match.groups()
+            families[name[: match.start()], after].append((int(digits), digits, node))
         else:
-            yield from _runs({name: nodes[name] for name in names}, *affixes)
+            families[(name,)].append((0, "", node))
+    for affixes, members in families.items():
+        yield from _runs(sorted(members, key=operator.itemgetter(0)), *affixes)
 
 
-def _runs(nodes: dict[str, _Node], before: str, after: str) -> Iterator[_Run]:
-    digits = {name: name[len(before) : len(name) - len(after)] for name in nodes}
-    ordered = sorted(nodes, key=lambda name: int(digits[name]))
-    runs = itertools.groupby(enumerate(ordered), lambda at: (int(digits[at[1]]) - at[0], nodes[at[1]]))
-    for (_, node), members in runs:
-        names = [name for _, name in members]
-        if len(names) > 1:
-            yield f"{before}{{{digits[names[0]]}..{digits[names[-1]]}}}{after}", node, len(names)
-        else:
-            yield names[0], node, 1
+def _runs(members: list[tuple[int, str, _Node]], before: str, after: str = "") -> Iterator[_Run]:
+    start = 0
+    while start < len(members):
+        (number, first, node), stop = members[start], start + 1
+        while stop < len(members) and members[stop][0] == number + stop - start and members[stop][2] == node:
+            stop += 1
+        digits = first if stop == start + 1 else f"{{{first}..{members[stop - 1][1]}}}"
+        yield f"{before}{digits}{after}", node, stop - start
+        start = stop

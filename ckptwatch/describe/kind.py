@@ -22,6 +22,7 @@ _BACKBONES = ("transformer", "CNN")
 _CONFIDENCES: tuple[Confidence, ...] = ("low", "medium", "high")
 _LOW, _MEDIUM, _HIGH = range(3)
 _EVIDENCE = 4
+_INDEX, _LEADING_INDEX = re.compile(r"\.\d+(?=\.)"), re.compile(r"\n\d+(?=\.)")
 
 _NAMING_KEYS = re.compile(
     r"_class_name|_target_|target|class_path|architectures?|arch|objective|method|framework|"
@@ -114,7 +115,8 @@ def _in_lora(lora: Lora | None) -> Iterator[_Sign]:
 
 def _in_tensors(tensors: dict[str, Tensor]) -> Iterator[_Sign]:
     # Layers repeat: searching one name of each keeps this quick for any number of tensors.
-    names = dict.fromkeys(re.sub(r"\.\d+(?=\.)", ".0", "\n".join(tensors).lower()).split("\n"))
+    every = "\n" + "\n".join(tensors).lower()
+    names = dict.fromkeys(_LEADING_INDEX.sub("\n0", _INDEX.sub(".0", every)).split("\n"))
     joined, seen = "\n".join(names), set()
     for kind, strength, text, patterns in _TELLING_NAMES:
         if kind not in seen and all(re.search(pattern, joined) for pattern in patterns):
@@ -123,7 +125,8 @@ def _in_tensors(tensors: dict[str, Tensor]) -> Iterator[_Sign]:
     total = sum(tensor.numel for tensor in tensors.values())
     kernels = [tensor.numel for name, tensor in tensors.items() if _is_kernel(name, tensor)]
     share = sum(kernels) / total if total else 0.0
-    queries = [name for name in tensors if "weight" in name and _ATTENTION.search(name.lower())]
+    has_queries = any(map(_ATTENTION.search, names))
+    queries = [n for n in tensors if "weight" in n and _ATTENTION.search(n.lower())] if has_queries else []
     if queries:
         strength = _LOW if share > 0.5 else _HIGH if len(queries) > 1 else _MEDIUM
         yield _Sign(

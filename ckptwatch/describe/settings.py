@@ -67,7 +67,7 @@ def all_settings(checkpoint: Checkpoint, around: Surroundings) -> list[Setting]:
     configs = around.configs
     if checkpoint.key and checkpoint.contents.format == "diffusers":
         configs = {name: config for name, config in configs.items() if name.startswith(f"{checkpoint.key}/")}
-    loose = {key: value for key, value in checkpoint.top.items() if isinstance(value, str | int | float)}
+    loose = {key: value for key, value in checkpoint.top.items() if isinstance(value, (str, int, float))}
     inside = {
         "the hyperparameters": hyper_parameters(checkpoint),
         "the checkpoint": loose,

@@ -201,4 +201,4 @@ def test_the_command_loads_no_heavy_library(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "ckptwatch", "summary", tmp_path / "model.pt"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "numpy" in loaded and not loaded & {"torch", "numba", "omegaconf", "fsspec", "yaml"}
+    assert "rich" in loaded and not loaded & {"numpy", "torch", "numba", "omegaconf", "fsspec", "yaml"}
