@@ -1,5 +1,8 @@
+import ctypes
 import itertools
 import math
+import mmap
+import sys
 import threading
 import tracemalloc
 from fractions import Fraction
@@ -209,6 +212,24 @@ def test_memory_is_bounded(shard):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < tensor.nbytes / 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+def test_nothing_past_the_end_of_a_tensor_is_read():
+    size = 1 << 17
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    memory[:size] = 0x3C
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8):
+        values = torch.from_numpy(memory[:size]).view(dtype)
+        for start in (0, 1, 15, 17, 4096, len(values) - 3):
+            assert stats_of(values[start:]).max == values[0]
+
+
+def test_a_tensor_without_memory_is_not_read():
+    released = torch.ones(9)[3:]
+    released.untyped_storage().resize_(0)
+    assert not stats_of(released).scanned and not stats_of(torch._efficientzerotensor(5)).scanned
 
 
 def test_a_failed_read_is_raised_and_leaves_no_thread():

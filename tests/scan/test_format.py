@@ -42,6 +42,15 @@ def test_golden_values(dtype, digest):
     assert (got.sketch * got.sketch_unit)[[0, 1, 500, 1023]].tolist() == [-20.0, 633.0, 254.0, 323.0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1 << 14, (1 << 21) + 5])
+def test_a_16_bit_float_has_the_fingerprint_of_its_finite_values(dtype, size):
+    values = torch.randint(-99, 99, (size,), generator=torch.Generator().manual_seed(0)).to(dtype)
+    values[::1021], values[5::4099] = torch.nan, -torch.inf
+    got, expected = stats_of(values), stats_of(values.float().nan_to_num(0, 0, 0))
+    assert got.sketch.tolist() == expected.sketch.tolist()
+
+
 @pytest.mark.parametrize("size", [5, 3000, 20_001])
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float64], ids=str
