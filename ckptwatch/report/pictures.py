@@ -23,30 +23,31 @@ from ckptwatch.rules.base import share
 RAMP = ("#eef4f8", "#b5d6e6", "#62a6cc", "#2a69a8", "#14284f")
 """From little change to much. Red and amber are left for findings."""
 _COLOURS = {"ok": "#1a7f4b", "warning": "#b26a00", "unchecked": "#6b4fbb", "error": "#c62828"}
-_GREY = "#5b6470"
 
-# The heat map has a palette, which makes it several times quicker to encode: greys for text, the ramp, marks.
+# A palette makes a picture several times quicker to encode. The heat map's: greys for text, the ramp, marks.
 _GREYS, _SHADES = 8, 40
 _WHITE, _UNKNOWN, _MARKS = 0, 1, _GREYS + _SHADES
 _WIDTH, _HEIGHT = 760, 432
 _TOP, _BOTTOM = 32, 406
 """Of the heat map's cells."""
-_LABEL_WIDTH, _LEGEND = 280, 260
+_LABEL_WIDTH, _LEGEND, _BANNER = 280, 260, 69
 
 
 @functools.lru_cache(maxsize=4)
 def _card(verdict: str, headline: str, rows: tuple[tuple[str, str], ...]) -> bytes:
-    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    image = Image.new("L", (_WIDTH, _HEIGHT))
     draw, room = ImageDraw.Draw(image), _WIDTH - 40
-    draw.rectangle((0, 0, _WIDTH, 68), _COLOURS[verdict])
-    draw.text((20, 35), _fitted(headline, 36, room), "white", _font(36), "lm")
+    draw.text((20, 35), _fitted(headline, 36, room), 255, _font(36), "lm")
     top = 84
     for label, value in rows:
-        draw.text((20, top), _fitted(label, 24, room), _GREY, _font(24))
+        draw.text((20, top), _fitted(label, 24, room), 160, _font(24))
         lines = _wrapped(value, 30, room)
-        draw.multiline_text((20, top + 30), "\n".join(lines), "black", _font(30))
+        draw.multiline_text((20, top + 30), "\n".join(lines), 255, _font(30))
         top += 48 + 34 * len(lines)
-    return _png(image)
+    canvas = np.asarray(image) // (256 // _GREYS)
+    canvas[:_BANNER] += _GREYS
+    banner = np.linspace(list(bytes.fromhex(_COLOURS[verdict][1:])), [255] * 3, _GREYS)
+    return _png(canvas, np.append(np.linspace(255, 0, _GREYS).repeat(3), banner).astype(np.uint8).tobytes())
 
 
 def answers(story: Story, good: SavedFile | None, clean: SavedFile | None) -> bytes:
@@ -95,9 +96,7 @@ def heat_map(heat: HeatMap) -> bytes:
         _write(canvas, f"{heat.columns[at].last_step:,}", middle, _TOP + grid.shape[0] + 1, 0.5)
     _write(canvas, share(10.0**low), _LEGEND + 64, 2, 1)
     _write(canvas, share(10.0**high).replace("×", "x"), _LEGEND + 196, 2, 0)
-    image = Image.fromarray(canvas)
-    image.putpalette(_palette())
-    return _png(image)
+    return _png(canvas, _palette())
 
 
 def _decades(change: np.ndarray) -> tuple[int, int]:
@@ -189,7 +188,8 @@ def _font(size: int) -> Any:
     return ImageFont.load_default(size)
 
 
-def _png(image: Image.Image) -> bytes:
-    file = io.BytesIO()
+def _png(canvas: np.ndarray, palette: bytes) -> bytes:
+    image, file = Image.fromarray(canvas), io.BytesIO()
+    image.putpalette(palette)
     image.save(file, "PNG", compress_level=3)
     return file.getvalue()
