@@ -40,6 +40,7 @@ class Store:
         self.folder = paths.join(root, "runs", run)
         self._seen: set[str] = set()
         self._next = 0
+        self._prepared: tuple[Snapshot, tuple[bytes, bytes]] | None = None
 
     def stems(self) -> list[str]:
         names = (name.removesuffix(".json") for name in paths.children(paths.join(self.folder, "records")))
@@ -73,9 +74,14 @@ class Store:
         self._next += 1
         return f"{self._next - 1:06}-{save}"
 
+    def prepare(self, snapshot: Snapshot) -> None:
+        """Encode it now, so that `write_snapshot` has only to write."""
+        self._prepared = snapshot, codec.dump_snapshot(snapshot)
+
     def write_snapshot(self, stem: str, snapshot: Snapshot) -> int:
         """Returns the size of its arrays."""
-        scalars, arrays = codec.dump_snapshot(snapshot)
+        ready, self._prepared = self._prepared, None
+        scalars, arrays = ready[1] if ready and ready[0] is snapshot else codec.dump_snapshot(snapshot)
         paths.write_bytes(self._path("arrays", stem), arrays)
         paths.write_bytes(self._path("snapshots", stem), scalars)
         return len(arrays)

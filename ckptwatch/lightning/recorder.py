@@ -59,6 +59,8 @@ class Recorder:
         """Verdicts that the training thread has yet to announce, each after `Save.is_detached`."""
         self.unplotted: deque[Judgement] = deque()
         """Those that TensorBoard has yet to get."""
+        self.preview: Callable[[Judgement], object] = lambda judgement: None
+        """Gets a new save's verdict while the file is still being written, on another thread."""
         self._policy, self._failures, self._patterns = policy, failures, weights
         self._weights = StepFolders(paths.join(history.root, "weights"), history.run, policy.weights.keep)
         self._redirected: dict[str, str] = {}
@@ -155,9 +157,22 @@ class Recorder:
     def _judge_beside(self, save: Save, scan: Scan, write: Callable[[], object]) -> _Draft:
         """Write, and meanwhile judge. Only what the other ranks measured has to wait for the write."""
         drafts: list[_Draft] = []
-        with scan.beside(None if save.others else lambda: drafts.append(self._draft(save, scan))):
+
+        def judge() -> None:
+            drafts.append(self._draft(save, scan))
+            if drafts[0].judgement.earlier is None:
+                self._anticipate(drafts[0].judgement)
+
+        with scan.beside(None if save.others else judge):
             write()
         return drafts[0] if drafts else self._draft(save, scan)
+
+    def _anticipate(self, judgement: Judgement) -> None:
+        """Do what holds whether or not the file lands."""
+        with self._failures.guard("record a save"), self.lock:
+            if self.history.store:
+                self.history.store.prepare(judgement.snapshot)
+        self.preview(judgement)
 
     def _draft(self, save: Save, scan: Scan) -> _Draft:
         snapshot = self._snapshot(save, scan)

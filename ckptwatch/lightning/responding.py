@@ -9,6 +9,7 @@ from ckptwatch import paths
 from ckptwatch.announcing import Announcer, Failures, OnReport, interruption, say
 from ckptwatch.errors import BadCheckpointError
 from ckptwatch.findings import Report
+from ckptwatch.judging import Judgement
 from ckptwatch.lightning.outputs import Outputs
 from ckptwatch.lightning.recorder import Recorder
 from ckptwatch.policy import Policy
@@ -32,6 +33,8 @@ class Responder:
         self._has_stopped = False
         self.is_unsettled = False
         """A save has been made, and the ranks have yet to hear what follows from it."""
+        if recorder:
+            recorder.preview = self._plot_layers
 
     @functools.cached_property
     def outputs(self) -> Outputs:
@@ -112,6 +115,14 @@ class Responder:
                 self.outputs.flush(is_finished)
         for report in news:
             self._announcer.pass_on(report)
+
+    def _plot_layers(self, judgement: Judgement) -> None:
+        assert self._recorder is not None
+        with self._failures.guard("write to TensorBoard"), self._recorder.lock:
+            self.plot()  # The change is measured from the save before.
+            if self.outputs.board:
+                self.outputs.board.log_layers(judgement.report, judgement.snapshot)
+                self.outputs.flush_own()
 
     def _take_offence(self) -> tuple[str | None, str]:
         offences, self._offences = self._offences, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -17,6 +18,8 @@ from ckptwatch.progress import Meter
 from ckptwatch.snapshot import Capture, Loss, Metric, Snapshot
 from ckptwatch.stats import TensorStats
 from ckptwatch.tracking import Training
+
+_POLL_SECONDS = 0.005
 
 
 @dataclass
@@ -68,9 +71,12 @@ class Scan:
     @contextlib.contextmanager
     def beside(self, then: Callable[[], object] | None = None) -> Iterator[None]:
         """Scan, and call `then`, while the body writes. Both finish before the weights can change."""
+        writer, is_written = threading.get_ident(), threading.Event()
 
         def work() -> None:
             self._run(max(self._save.threads - 1, 1))  # The write takes longer, and needs a core to itself.
+            while then and _is_in_torch(writer) and not is_written.wait(_POLL_SECONDS):
+                pass
             if then and not self._is_cancelled:
                 then()
 
@@ -83,9 +89,11 @@ class Scan:
             return
         try:
             yield
+            is_written.set()
             thread.join()
         except BaseException as error:
             self._is_cancelled = not isinstance(error, OSError)
+            is_written.set()
             thread.join()
             raise
 
@@ -134,6 +142,15 @@ class Scan:
             self._results.set_result(measure(self.checkpoint, threads or self._save.threads, meter))
         except Exception as error:
             self._results.set_exception(error)
+
+
+def _is_in_torch(thread: int) -> bool:
+    """`torch.save` needs the GIL for every tensor, so any Python beside it would stall it.
+
+    Lightning goes on to write its buffer in one long call, which doesn't.
+    """
+    frame = sys._current_frames().get(thread)
+    return frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
 def _without_placeholders(snapshot: Snapshot, not_checked: list[str]) -> tuple[Snapshot, list[str]]:

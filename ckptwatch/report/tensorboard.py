@@ -54,6 +54,8 @@ class Board:
         self._heat: HeatMap | None = None
         self._names: list[str] = []
         self._broken: set[str] = set()
+        self._ahead: tuple[int, object] | None = None
+        """The step and the digests of the save that `log_layers` has written, and `log` has not."""
 
     def log(
         self,
@@ -71,6 +73,15 @@ class Board:
             resume_from = SavedFile(report.step, report.path)
         self._conclude(batch, report, resume_from, last_clean)
         self.add_event(batch.event)
+
+    def log_layers(self, report: Report, snapshot: Snapshot) -> None:
+        """Write the bulk of a save ahead of `log`: all that doesn't depend on its verdict."""
+        if snapshot.scanned and self._ahead != (report.step, snapshot.digests):
+            batch = _empty(report)
+            self._admit(report, snapshot)
+            self._layers(batch, snapshot)
+            self.add_event(batch.event)
+            self._ahead = report.step, snapshot.digests
 
     def log_past(self, report: Report, snapshot: Snapshot) -> None:
         """Like `log`, for a save that is not the latest: without the answers and the pictures."""
@@ -99,8 +110,10 @@ class Board:
         is_new = report.id not in self._stories
         self._tell(report)
         if is_new:
+            ahead, self._ahead = self._ahead, None
             self._follow(report, snapshot)
-            self._layers(batch, snapshot)
+            if ahead is None or ahead != (report.step, snapshot.digests):
+                self._layers(batch, snapshot)
         elif self._heat:
             self._heat.revise(report)
         if not is_new or report.verdict != "ok" or self._is_news(report):
@@ -140,22 +153,27 @@ class Board:
         return any(episode.saves == 1 for episode in self._stories[report.id].ongoing)
 
     def _follow(self, report: Report, snapshot: Snapshot) -> None:
-        """Take in a new save: which layers have tags, the heat map, and the norms for the next change."""
+        """Take in a new save: its layers, the heat map, and the norms for the next change."""
+        self._admit(report, snapshot)
+        if snapshot.scanned:
+            if snapshot.weights and not (self._heat and self._heat.fits(snapshot)):
+                self._heat = HeatMap(snapshot)
+            self._norms = {snapshot.baseline: self._norms.get(snapshot.baseline, {})}
+            self._norms[report.id] = norms_of(snapshot)
+        if self._heat:
+            self._heat.add(report, self._parent(report), snapshot, self._norms.get(snapshot.baseline, {}))
+
+    def _admit(self, report: Report, snapshot: Snapshot) -> None:
+        """Give tags to a spread of the layers, and to those that findings name."""
         named = [name for finding in report.findings for name in finding.tensors[:_NAMED_PER_FINDING]]
         if snapshot.scanned:
             if self._names != (names := list(snapshot.tensors)):
                 self._names = names
                 self._tensors.choose(representatives(snapshot, self._tensors.count))
             self._tensors.name(name for name in named if name in snapshot.tensors)
-            if snapshot.weights and not (self._heat and self._heat.fits(snapshot)):
-                self._heat = HeatMap(snapshot)
-            self._norms = {snapshot.baseline: self._norms.get(snapshot.baseline, {})}
-            self._norms[report.id] = norms_of(snapshot)
         if snapshot.capture:
             self._activations.choose(spread(list(snapshot.capture.layers), self._activations.count))
             self._activations.name(name for name in named if name in snapshot.capture.layers)
-        if self._heat:
-            self._heat.add(report, self._parent(report), snapshot, self._norms.get(snapshot.baseline, {}))
 
     def _layers(self, batch: Batch, snapshot: Snapshot) -> None:
         baseline = self._norms.get(snapshot.baseline, {})
@@ -227,8 +245,12 @@ class _Tags:
         return len(new)
 
 
+def _empty(report: Report) -> Batch:
+    return Batch(report.step if report.logger_step is None else report.logger_step, report.time)
+
+
 def _overview(report: Report) -> Batch:
-    batch = Batch(report.step if report.logger_step is None else report.logger_step, report.time)
+    batch = _empty(report)
     for tag, value in overview(report).items():
         batch.scalar(tag, value)
     return batch

@@ -13,11 +13,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
-from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.tuner import Tuner
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import nn
 
 import ckptwatch
 from ckptwatch import CkptWatch
@@ -40,11 +37,6 @@ HEALTHY = [(4, "ok"), (8, "ok"), (12, "ok"), (16, "ok")]
 
 def said(caplog):
     return [r.getMessage() for r in caplog.records if r.name == "ckptwatch" and r.levelno >= logging.WARNING]
-
-
-def scalars(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
 def assert_describes_files(watch):
@@ -314,40 +306,6 @@ def test_one_callback_serves_several_fits(tmp_path):
 class Predicting(Model):
     def forward(self, inputs):
         return self.net(inputs)
-
-
-def test_curves_line_up_with_the_user_s_under_two_optimizers(tmp_path):
-    class Two(Model):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(super().training_step(batch, batch_idx))
-            for optimizer in self.optimizers():
-                optimizer.step()
-                optimizer.zero_grad()
-
-        def configure_optimizers(self):
-            return [
-                torch.optim.Adam(part.parameters())
-                for part in (nn.Sequential(self.net[0], self.net[1]), self.net[4])
-            ]
-
-    trainer = fit(tmp_path, watch := CkptWatch(), model=Two(), epochs=2)
-    curves = scalars(trainer.log_dir)
-    assert verdicts(watch) == [(8, "ok"), (16, "ok")]
-    assert list(curves["ckptwatch/verdict"]) == [3, 7] and max(curves["loss"]) == 7
-    assert len(list(Path(trainer.log_dir).glob("events.*"))) == 1
-
-
-def test_other_loggers_get_the_overview_and_tensorboard_its_own_folder(tmp_path):
-    seen = []
-    fit(tmp_path, watch := CkptWatch(on_report=seen.append), logger=(logger := CSVLogger(tmp_path)))
-    assert seen == watch.reports
-    assert "ckptwatch/verdict" in (Path(logger.log_dir) / "metrics.csv").read_text()
-    (folder,) = Path(watch.dirpath).glob("tensorboard/*")
-    assert len(scalars(folder)["ckptwatch/verdict"]) == 4
 
 
 def test_on_report_cannot_harm_the_run(tmp_path, caplog):

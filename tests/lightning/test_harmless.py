@@ -26,6 +26,8 @@ STAGES = [
     "lightning.outputs.Outputs.__init__",
     "lightning.resuming.Resume.rejoin",
     "judging.judge",
+    "history.codec.dump_snapshot",
+    "report.tensorboard.Board.log_layers",
     "history.run.History.add",
     "history.run.History.thin",
     "history.run.signature",
