@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.performance import models
-from benchmarks.performance.saving import Duel, time_steps
+from benchmarks.performance.saving import TOTAL, Duel, time_steps, typical
 from benchmarks.performance.timing import Cell, Line, ratio
 
 STEPS = Line("Training steps of a tiny MLP on one core")
@@ -27,7 +27,8 @@ class _Weighed(Duel):
 def _up_to(number, folder):
     """The typical time of the saves around that one, and the resident size after each save."""
     duel = _Weighed(models.Module(models.mlp()), folder).run(number + _AROUND)
-    return duel.typical(saves=slice(number - 1 - _AROUND, None))[0], duel.times["resident"]
+    around = [times[TOTAL] for times in duel.times[True][number - 1 - _AROUND :]]
+    return typical(around), duel.times["resident"]
 
 
 def _run(folder):

@@ -2,9 +2,11 @@
 
 import math
 import os
+import random
 import statistics
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
@@ -19,6 +21,8 @@ LANDED = Line("An async save: until it has landed and is judged", 1.15, 1.02)
 ASIDE = Line("A save over the last good file: written aside")
 FIRST = Line("The same with a custom `CheckpointIO`: judged first")
 STEPS = Line("Training steps between saves", 1.01)
+CALL, TOTAL = 0, 1
+"""Of each save: how long training waits, and how long until the file and the events are written."""
 
 
 class CustomIO(TorchCheckpointIO):
@@ -54,34 +58,40 @@ class Duel(pl.Callback):
             waited = seconds(saver.strategy.checkpoint_io.teardown)
             if is_watched:  # The verdict is announced and logged when the next batch starts.
                 blocked += seconds(lambda: self._watch.on_train_batch_start(trainer, module, batch, index))
+                waited += seconds(trainer.logger.experiment.flush)
             self.times[is_watched].append((blocked, blocked + waited))
             if not self._overwrites:
                 os.remove(path)
         trainer.should_stop = index >= 3 and time.monotonic() > self._deadline
 
-    def typical(self, which=0, saves=slice(1, None)):
-        """With and without: the mean of the fastest third, as page faults can triple the time of a write.
+    def cell(self, line, which=TOTAL):
+        """With / without, and its standard error. The first save has nothing to be compared with."""
+        sides = [[times[which] for times in self.times[side][1:]] for side in (True, False)]
+        rng = random.Random(0)
+        resampled = [[typical(rng.choices(side, k=len(side))) for side in sides] for _ in range(1000)]
+        cell, error = ratio(line, *map(typical, sides)), statistics.stdev(a / b for a, b in resampled)
+        return replace(cell, detail=f"± {error:.2f}; {cell.detail}")
 
-        The first save has nothing to be compared with, or to overwrite.
-        """
-        sides = (sorted(t[which] for t in self.times[side][saves]) for side in (True, False))
-        return [statistics.mean(times[: max(len(times) // 3, 1)]) for times in sides]
+
+def typical(times):
+    """The mean of the fastest third, as page faults can triple the time of a write."""
+    return statistics.mean(sorted(times)[: max(len(times) // 3, 1)])
 
 
 def save(name, model, folder, repeats):
     if name != models.SMALL:
-        module, limits = models.Module(model), (1 + 4 * repeats, 8 * repeats)
-        yield ratio(BLOCKING, *Duel(module, folder).run(*limits).typical())
+        module, limits = models.Module(model), (1 + 20 * repeats, 50 * repeats)
+        yield Duel(module, folder).run(*limits).cell(BLOCKING)
         duel = Duel(module, folder, AsyncCheckpointIO).run(*limits)
-        yield ratio(BLOCKED, *duel.typical())
-        yield ratio(LANDED, *duel.typical(1))
+        yield duel.cell(BLOCKED, CALL)
+        yield duel.cell(LANDED)
 
 
 def overwrite(name, model, folder, repeats):
     if name == "float32":  # One model shows the cost, and these saves are slow.
         module = models.Module(model)
-        yield ratio(ASIDE, *Duel(module, folder, overwrites=True).run(1 + repeats).typical())
-        yield ratio(FIRST, *Duel(module, folder, CustomIO, overwrites=True).run(1 + repeats).typical())
+        yield Duel(module, folder, overwrites=True).run(1 + 3 * repeats).cell(ASIDE)
+        yield Duel(module, folder, CustomIO, overwrites=True).run(1 + 3 * repeats).cell(FIRST)
 
 
 class Timed(CkptWatch):
