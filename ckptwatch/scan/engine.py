@@ -64,10 +64,10 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
         first.setdefault((it.tensor.identity, it.detailed), i) if it.tensor.identity else i
         for i, it in enumerate(items)
     ]
-    todo = {i: item for i, item in enumerate(items) if sources[i] == i and not item.tensor.unreadable}
-    meter.start(sum(item.tensor.numel for item in todo.values()))
+    distinct = {i: item for i, item in enumerate(items) if sources[i] == i and not item.tensor.unreadable}
+    meter.start(sum(item.tensor.numel for item in distinct.values()))
     results: dict[int, Result] = {}
-    run = _Run(todo)
+    run = _Run(distinct)
     workers = 1 if meter.total < CHUNK else threads or pool.default_threads()
     for finish, values in pool.in_order(run.tasks(meter.total, workers), workers):
         results.update(finish())
