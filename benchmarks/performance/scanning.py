@@ -45,6 +45,6 @@ def scan(name, model, folder, repeats):
     for line, baseline in ((HISTOGRAMS, histograms), (STATISTICS, statistics)):
         yield ratio(replace(line, must=3) if name == SMALL else line, times[baseline], times[full_scan])
     if name != SMALL:
-        times = medians({f: f for f in (read, full_scan, copy)}, 3 * repeats)
-        yield ratio(READING, times[full_scan], times[read])
-        yield ratio(COPYING, times[full_scan], times[copy])
+        for line, baseline, count in ((READING, read, 15 * repeats), (COPYING, copy, 3 * repeats)):
+            times = medians({baseline: baseline, full_scan: full_scan}, count)
+            yield ratio(line, times[full_scan], times[baseline])

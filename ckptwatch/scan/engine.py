@@ -20,13 +20,13 @@ from ckptwatch.checkpoint.tensor import CHUNK, Scratch, Tensor, row_major_stride
 from ckptwatch.dtypes import DType
 from ckptwatch.progress import Meter
 from ckptwatch.scan import native, pool
-from ckptwatch.scan.tally import Header, Scanner, Tally, address_of
+from ckptwatch.scan.tally import Header, Rows, Tally, address_of, working_memory
 from ckptwatch.stats import TensorStats
 
 _PART = 8 * CHUNK
 """A larger tensor is cut at multiples of this."""
-_BATCH = 256
-"""The tensors of one task."""
+_BATCH, _TINY_BATCH = 64, 256
+"""The tensors whose records are made at once."""
 _TINY = 4096
 """Up to here, copying a tensor that has no address costs less than a call of its own."""
 _RUNS = 4096
@@ -67,9 +67,8 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
     distinct = {i: item for i, item in enumerate(items) if sources[i] == i and not item.tensor.unreadable}
     meter.start(sum(item.tensor.numel for item in distinct.values()))
     results: dict[int, Result] = {}
-    run = _Run(distinct)
     workers = 1 if meter.total < CHUNK else threads or pool.default_threads()
-    for finish, values in pool.in_order(run.tasks(meter.total, workers), workers):
+    for finish, values in pool.in_order(_Run(distinct, meter.total, workers).tasks(), workers):
         results.update(finish())
         meter.advance(values)
     return [
@@ -84,18 +83,22 @@ def _for_item(item: Item, result: Result | None, is_own: bool) -> Result:
     return result if is_own or isinstance(result, Tally) else replace(result, name=item.name)
 
 
-_Done = tuple[Callable[[], dict[int, Result]], int]
-"""From a worker: what is left to do in order on the caller's thread, and how many values were read."""
-_Kind = tuple[DType, bool, bool, bool]
-"""What the tensors of one batch have in common."""
+_Finish = Callable[[], dict[int, Result]]
+"""What is left to do, in order, on the caller's thread."""
+_Done = tuple[_Finish, int]
+"""From a worker, with how many values it read."""
+_Task = Callable[[], _Done]
 
 
 class _Buffers(threading.local):
     """Made on first use, as the thread that hands out the tasks may never need its own."""
 
-    @functools.cached_property
+    _work: np.ndarray | None = None
+
     def work(self) -> np.ndarray:
-        return Scanner.memory()
+        if self._work is None or self._work["is_open"][0]:  # A read may have failed in the middle of a row.
+            self._work = working_memory()
+        return self._work
 
     @functools.cached_property
     def scratch(self) -> Scratch:
@@ -103,64 +106,64 @@ class _Buffers(threading.local):
 
 
 class _Run:
-    def __init__(self, items: dict[int, Item]) -> None:
-        self._items, self._buffers = items, _Buffers()
+    def __init__(self, items: dict[int, Item], total: int, threads: int) -> None:
+        self._items, self._left, self._threads, self._buffers = items, total, threads, _Buffers()
         self._parts: list[Tally] = []
 
-    def tasks(self, total: int, threads: int) -> Iterator[Callable[[], _Done]]:
-        """Tiny tensors in memory go first: they hold the GIL, and at the end would run alone."""
-        tiny = {i: it for i, it in self._items.items() if it.tensor.address and it.tensor.numel <= _TINY}
-        yield from self._tasks(tiny, total, threads)
-        yield from self._tasks({i: it for i, it in self._items.items() if i not in tiny}, total, threads)
-
-    def _tasks(self, items: dict[int, Item], left: int, threads: int) -> Iterator[Callable[[], _Done]]:
-        """Batches shrink as fewer values are `left`, so that the threads finish together."""
-        batches: dict[_Kind, list[int]] = defaultdict(list)
-        sizes: dict[_Kind, int] = defaultdict(int)
-        for index, item in items.items():
+    def tasks(self) -> Iterator[_Task]:
+        """Of the last batches, the tiny ones go first: their records take longer than their scan."""
+        batches: dict[tuple[DType, bool, bool, bool], list[int]] = defaultdict(list)
+        for index, item in self._items.items():
             tensor = item.tensor
-            left -= tensor.numel
             if tensor.numel > _PART or tensor.shard is not None:
+                self._left -= tensor.numel
                 for start in range(0, max(tensor.numel, 1), _PART):
                     yield functools.partial(self._scan_part, index, start, min(start + _PART, tensor.numel))
                 continue
-            kind = (tensor.dtype, item.detailed, tensor.numel <= _TINY, not tensor.address)
+            kind = (tensor.dtype, item.detailed, tensor.numel > _TINY, not tensor.address)
             batches[kind].append(index)
-            sizes[kind] += tensor.numel
-            if len(batches[kind]) == _BATCH or sizes[kind] >= min(
-                max(left // (2 * threads), CHUNK), 4 * _PART
-            ):
-                del sizes[kind]
-                yield functools.partial(self._scan_batch, batches.pop(kind))
-        for batch in batches.values():
-            yield functools.partial(self._scan_batch, batch)
+            if len(batches[kind]) == (_BATCH if tensor.numel > _TINY else _TINY_BATCH):
+                yield from self._batch_tasks(batches.pop(kind))
+        for kind in sorted(batches, key=lambda kind: kind[2]):
+            yield from self._batch_tasks(batches[kind])
 
-    def _scan_batch(self, indices: list[int]) -> _Done:
+    def _batch_tasks(self, indices: list[int]) -> Iterator[_Task]:
+        """They shrink as fewer values are left. Making records has a fixed cost, so they share that."""
         items = [self._items[index] for index in indices]
-        scanner = Scanner(self._buffers.work, items[0].tensor.dtype, items[0].detailed, len(items), True)
+        rows, first, size = Rows(items[0].tensor.dtype, items[0].detailed, len(items), True), 0, 0
+
+        def finish() -> dict[int, Result]:
+            return dict(zip(indices, rows.records([item.header for item in items]), strict=True))
+
+        for stop, item in enumerate(items, 1):
+            size += item.tensor.numel
+            if stop == len(items) or size >= min(max(self._left // (2 * self._threads), CHUNK), 4 * _PART):
+                then = finish if stop == len(items) else dict
+                yield functools.partial(self._scan_whole, items[first:stop], rows, first, then)
+                self._left, first, size = self._left - size, stop, 0
+
+    def _scan_whole(self, items: list[Item], rows: Rows, first: int, then: _Finish) -> _Done:
         tensors = [item.tensor for item in items]
-        sizes = [tensor.numel for tensor in tensors]
+        work, sizes = self._buffers.work(), [tensor.numel for tensor in tensors]
         if tensors[0].address:
-            scanner.add(_whole_rows([tensor.address for tensor in tensors], sizes))
+            rows.add(work, _whole_rows([tensor.address for tensor in tensors], sizes, first))
         elif sizes[0] <= _TINY:
             data = b"".join([t.read(0, t.numel, self._buffers.scratch).tobytes() for t in tensors if t.numel])
             offsets = (np.cumsum(sizes) - sizes) * tensors[0].dtype.itemsize
-            scanner.add(_whole_rows(address_of(np.frombuffer(data, np.uint8)) + offsets, sizes))
+            rows.add(work, _whole_rows(address_of(np.frombuffer(data, np.uint8)) + offsets, sizes, first))
         else:
-            for row, tensor in enumerate(tensors):
+            for row, tensor in enumerate(tensors, first):
                 for start, raw in self._chunks(tensor, 0, tensor.numel):
-                    scanner.add([(address_of(raw), len(raw), start, row, tensor.numel)])
-        records = scanner.records([item.header for item in items])
-        results: dict[int, Result] = dict(zip(indices, records, strict=True))
-        return lambda: results, sum(sizes)
+                    rows.add(work, [(address_of(raw), len(raw), start, row, tensor.numel)])
+        return then, sum(sizes)
 
     def _scan_part(self, index: int, start: int, stop: int) -> _Done:
-        item = self._items[index]
-        scanner = Scanner(self._buffers.work, item.tensor.dtype, item.detailed, 1, False)
+        item, work = self._items[index], self._buffers.work()
+        rows = Rows(item.tensor.dtype, item.detailed, 1, False)
         for first, raw in self._chunks(item.tensor, start, stop):
             for runs in _runs(item.tensor, first, raw, stop - start):
-                scanner.add(runs)
-        return functools.partial(self._collect, index, stop, scanner.tally()), stop - start
+                rows.add(work, runs)
+        return functools.partial(self._collect, index, stop, rows.tally(work)), stop - start
 
     def _chunks(self, tensor: Tensor, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         if start == stop:
@@ -203,8 +206,8 @@ def _runs(tensor: Tensor, start: int, raw: np.ndarray, row_size: int) -> Iterato
         yield _table(addresses, np.diff(bounds), positions, 0, row_size)
 
 
-def _whole_rows(addresses: Any, sizes: list[int]) -> np.ndarray:
-    return np.array([addresses, sizes, [0] * len(sizes), range(len(sizes)), sizes], np.int64).T
+def _whole_rows(addresses: Any, sizes: list[int], first: int) -> np.ndarray:
+    return np.array([addresses, sizes, [0] * len(sizes), range(first, first + len(sizes)), sizes], np.int64).T
 
 
 def _table(*columns: Any) -> np.ndarray:

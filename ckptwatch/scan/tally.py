@@ -42,49 +42,39 @@ def _format(dtype: DType, detailed: bool) -> tuple[int, Any]:
     return address_of(record), (record, table)
 
 
-class Scanner:
-    """Scans rows of one type, on one thread. The rows are whole tensors, or else a single part of one."""
+def working_memory() -> np.ndarray:
+    """A thread's `work`. Mapped, since the heap would clear all of it in advance."""
+    work = np.frombuffer(mmap.mmap(-1, WORK.itemsize, access=mmap.ACCESS_COPY), WORK)
+    work["keys"], work["signs"] = layout.KEYS, layout.SIGNS
+    return work
 
-    def __init__(self, work: np.ndarray, dtype: DType, detailed: bool, rows: int, are_whole: bool) -> None:
-        self._work, self._dtype, self._detailed = work, _real(dtype), detailed
-        self._is_complex = dtype.kind == "complex"
-        self._rows = np.zeros(rows, ROW)
-        self._details = np.empty(rows, DETAIL) if detailed and are_whole else None
+
+class Rows:
+    """Whole tensors of one type, or else a single part of one. Threads may fill different rows at once."""
+
+    def __init__(self, dtype: DType, detailed: bool, count: int, are_whole: bool) -> None:
+        self._dtype, self._detailed, self._is_complex = _real(dtype), detailed, dtype.kind == "complex"
+        self._rows = np.zeros(count, ROW)
+        self._details = np.empty(count, DETAIL) if detailed and are_whole else None
         self._format = _format(self._dtype, detailed)
-        if work["is_open"][0]:  # A read failed in the middle of a row.
-            work["is_open"], work["dense"] = 0, 0
+        self._outputs = address_of(self._rows), 0 if self._details is None else address_of(self._details)
 
-    @staticmethod
-    def memory() -> np.ndarray:
-        """The `work` of a thread's scanners. Mapped, since the heap would clear all of it in advance."""
-        work = np.frombuffer(mmap.mmap(-1, WORK.itemsize, access=mmap.ACCESS_COPY), WORK)
-        work["keys"], work["signs"] = layout.KEYS, layout.SIGNS
-        return work
-
-    def add(self, runs: Any) -> None:
+    def add(self, work: np.ndarray, runs: Any) -> None:
         """Each run is the fields of a `layout.RUN`. Those of one row follow each other."""
         table = np.array(runs, np.int64, order="C")
         if self._is_complex:
             table *= (1, 2, 2, 1, 2)
-        details = 0 if self._details is None else address_of(self._details)
-        native.load().add(
-            address_of(self._work),
-            self._format[0],
-            address_of(table),
-            len(table),
-            address_of(self._rows),
-            details,
-        )
+        native.load().add(address_of(work), self._format[0], address_of(table), len(table), *self._outputs)
 
     def records(self, headers: Sequence[Header]) -> list[TensorStats]:
         return _records(self._dtype, self._rows, self._details, headers)
 
-    def tally(self) -> Tally:
-        work = self._work[0]
+    def tally(self, work: np.ndarray) -> Tally:
+        """Of the part that has just been added."""
         if not self._detailed:
             return Tally(self._dtype.name, self._rows, None, np.empty((2, 0)))
-        patterns = np.array([work[name][: work["occupied"]] for name in ("edges", "tallies")])
-        return Tally(self._dtype.name, self._rows, work["sums"][:BLOCK].copy(), patterns)
+        patterns = np.array([work[name][0, : work["occupied"][0]] for name in ("edges", "tallies")])
+        return Tally(self._dtype.name, self._rows, work["sums"][0, :BLOCK].copy(), patterns)
 
 
 @dataclass
