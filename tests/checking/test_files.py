@@ -8,8 +8,7 @@ from safetensors.torch import save_file
 
 import ckptwatch
 from ckptwatch import CkptWatch
-from tests.lightning.test_callback import scalars
-from tests.training import At, fit, poison, rules_of, verdicts
+from tests.training import At, fit, poison, rules_of, scalars, verdicts
 
 
 def weights(step, prefix="layer"):

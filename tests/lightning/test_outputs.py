@@ -13,14 +13,9 @@ from torch import nn
 
 from ckptwatch import CkptWatch
 from tests.lightning.test_callback import Faulty
-from tests.training import Model, fit, verdicts
+from tests.training import Model, fit, scalars, verdicts
 
 TAG = "ckptwatch_rms/net.0.weight"
-
-
-def scalars(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
 def test_curves_line_up_with_the_user_s_under_two_optimizers(tmp_path):

@@ -8,8 +8,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, WeightAveraging
 
 import ckptwatch
 from ckptwatch import CkptWatch
-from tests.lightning.test_callback import scalars
-from tests.training import At, Model, fit, kept_files, poison, rules_of, verdicts
+from tests.training import At, Model, fit, kept_files, poison, rules_of, scalars, verdicts
 
 
 def test_history_continues_into_a_new_version_folder(tmp_path):
