@@ -159,9 +159,13 @@ class Recorder:
         drafts: list[_Draft] = []
 
         def judge() -> None:
-            drafts.append(self._draft(save, scan))
-            if drafts[0].judgement.earlier is None:
-                self._anticipate(drafts[0].judgement)
+            # A signal handler may be saving from within the lock, and waiting for this thread.
+            if self.lock.acquire(blocking=False):
+                try:
+                    drafts.append(self._draft(save, scan))
+                    self._anticipate(drafts[0].judgement)
+                finally:
+                    self.lock.release()
 
         with scan.beside(None if save.others else judge):
             write()
@@ -169,10 +173,10 @@ class Recorder:
 
     def _anticipate(self, judgement: Judgement) -> None:
         """Do what holds whether or not the file lands."""
-        with self._failures.guard("record a save"), self.lock:
-            if self.history.store:
+        if judgement.earlier is None and self.history.store:
+            with self._failures.guard("record a save"):
                 self.history.store.prepare(judgement.snapshot)
-        self.preview(judgement)
+            self.preview(judgement)
 
     def _draft(self, save: Save, scan: Scan) -> _Draft:
         snapshot = self._snapshot(save, scan)

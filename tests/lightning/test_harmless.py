@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.plugins.io.wrapper import _WrappingCheckpointIO
 
@@ -112,6 +113,19 @@ def test_on_report_may_wait_for_a_thread_that_reads_the_results(tmp_path):
     stuck = []
     fit(tmp_path, watch := CkptWatch(on_report=on_report), epochs=1)
     assert stuck == [False]
+
+
+def test_a_signal_may_save_while_a_verdict_is_being_announced(tmp_path):
+    class Interrupted(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            if "ckptwatch/verdict" in metrics and not (tmp_path / "signal.ckpt").exists():
+                trainer.save_checkpoint(tmp_path / "signal.ckpt")  # As a handler would, on this thread.
+
+    trainer = trainer_for(tmp_path, watch := CkptWatch(), logger=Interrupted(tmp_path))
+    (thread := threading.Thread(target=trainer.fit, args=[Model()], daemon=True)).start()
+    thread.join(60)
+    assert not thread.is_alive()
+    assert verdicts(watch) == HEALTHY and is_finite(tmp_path / "signal.ckpt")
 
 
 def test_a_save_in_on_fit_end_is_announced(tmp_path, caplog):
