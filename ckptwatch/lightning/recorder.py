@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -157,13 +159,15 @@ class Recorder:
     def _judge_beside(self, save: Save, scan: Scan, write: Callable[[], object]) -> _Draft:
         """Write, and meanwhile judge. Only what the other ranks measured has to wait for the write."""
         drafts: list[_Draft] = []
+        may_plot = not _is_inside_tensorboard()
 
         def judge() -> None:
             # A signal handler may be saving from within the lock, and waiting for this thread.
             if self.lock.acquire(blocking=False):
                 try:
                     drafts.append(self._draft(save, scan))
-                    self._anticipate(drafts[0].judgement)
+                    if may_plot:
+                        self._anticipate(drafts[0].judgement)
                 finally:
                     self.lock.release()
 
@@ -257,6 +261,12 @@ class Recorder:
                 write_weights(chosen, folder, run=self.history.run, step=save.step, checkpoint=save.path)
                 self._weights.add(folder)
         self._send(save.is_detached, judgement)
+
+
+def _is_inside_tensorboard() -> bool:
+    """Then a signal handler is saving, and the call that it interrupted may hold the writer's lock."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(str(name).startswith("tensorboard") for name in modules)
 
 
 def _replace(aside: str, path: str, write: Write) -> None:

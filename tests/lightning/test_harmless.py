@@ -128,6 +128,24 @@ def test_a_signal_may_save_while_a_verdict_is_being_announced(tmp_path):
     assert verdicts(watch) == HEALTHY and is_finite(tmp_path / "signal.ckpt")
 
 
+def test_a_signal_may_save_while_tensorboard_s_writer_is_locked(tmp_path):
+    def interrupt_logging(trainer, module):
+        writer = trainer.logger.experiment._get_file_writer().event_writer._async_writer
+
+        def save():
+            del writer._check_worker_status
+            trainer.save_checkpoint(tmp_path / "signal.ckpt")
+
+        writer._check_worker_status = save
+        writer.flush()
+
+    trainer = trainer_for(tmp_path, watch := CkptWatch(), At(2, interrupt_logging), epochs=1)
+    (thread := threading.Thread(target=trainer.fit, args=[Model()], daemon=True)).start()
+    thread.join(60)
+    assert not thread.is_alive()
+    assert verdicts(watch) == [(2, "ok"), (4, "ok")]
+
+
 def test_a_save_in_on_fit_end_is_announced(tmp_path, caplog):
     class Late(Model):
         def on_fit_end(self):
