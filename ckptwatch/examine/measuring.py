@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.base import scalar
+from ckptwatch.checkpoint.tensor import ties_among
 from ckptwatch.examine import facts
 from ckptwatch.names import listing
 from ckptwatch.progress import Meter
@@ -57,7 +58,7 @@ def snapshot_of(checkpoint: Checkpoint, parts: Sequence[Results], spectra: bool 
         step=checkpoint.step,
         epoch=checkpoint.epoch,
         tensors=tensors,
-        ties=_ties(checkpoint),
+        ties=ties_among(checkpoint.tensors),
         other_weights={found.name: found for (section, _, _), found in stats.items() if section == OTHERS},
         averaged="current_model_state" in checkpoint.others,
         groups=facts.groups(checkpoint),
@@ -77,15 +78,6 @@ def _whole(item: Item, results: list[Result]) -> TensorStats:
     tally = Tally.merged(tallies)
     is_complete = tally.count == item.header[3] * (2 if item.tensor.dtype.kind == "complex" else 1)
     return tally.finish(item.header) if is_complete else TensorStats(*item.header)
-
-
-def _ties(checkpoint: Checkpoint) -> dict[str, str]:
-    first: dict[Hashable, str] = {}
-    return {
-        name: original
-        for name, tensor in checkpoint.tensors.items()
-        if tensor.identity and (original := first.setdefault(tensor.identity, name)) != name
-    }
 
 
 def _optimizer_state(
