@@ -25,19 +25,21 @@ Source = Union[str, os.PathLike[str], Mapping[str, Any], "nn.Module"]
 """A path or URL, a `state_dict`, or a module."""
 
 
-def open_checkpoint(source: Source, key: str | None = None) -> Checkpoint:
+def open_checkpoint(source: Source, key: str | None = None, packs_state: bool = False) -> Checkpoint:
     """Read the headers of a checkpoint. None of its code runs, and there is nothing to close.
 
     Args:
         source: The path or URL of a file or folder, a `state_dict`, or a module.
         key: The dotted path to the weights within the checkpoint. By default they are found by their name.
+        packs_state: Whether an optimizer's state in memory may be read as a `HostState`. That is much faster,
+            but only `Checkpoint.optimizers` leads into it.
 
     Raises:
         CheckpointError: The source is absent, damaged or in another format.
         UsageError: `source` is of another type, or there are no tensors under `key`.
     """
     if not isinstance(source, str | os.PathLike):
-        return assemble(None, live.read(source), key)
+        return assemble(None, live.read(source, packs_state), key)
     path = paths.normal(source)
     try:
         return assemble(path, _read_path(path), key)

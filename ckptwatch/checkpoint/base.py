@@ -94,7 +94,7 @@ class Optimizer:
 
     groups: list[dict[str, Node]]
     """The options of each parameter group."""
-    state: dict[Node, dict[str, Node]]
+    state: Mapping[Node, dict[str, Node]]
     """Each parameter's counters and moments, by its index or name. Nested ones have dotted names."""
     tree: dict[Node, Node] = field(default_factory=dict)
     """All of it, as it was saved."""

@@ -7,6 +7,7 @@ import math
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.base import Optimizer
 from ckptwatch.checkpoint.flat import BRANCHES, Node, members_of, unique_name
+from ckptwatch.checkpoint.host_state import HostState
 from ckptwatch.checkpoint.pickles.unpickle import Global, Instance
 from ckptwatch.checkpoint.tensors.base import ArrayTensor, Tensor
 from ckptwatch.schema.dtypes import dtype_named
@@ -19,7 +20,11 @@ _SCALARS = (type(None), int, float, complex, str, Global)
 
 def is_optimizer(node: Node) -> bool:
     """Whether `node` is an optimizer's `state_dict`."""
-    return isinstance(node, dict) and "param_groups" in node and isinstance(node.get("state", {}), dict)
+    return (
+        isinstance(node, dict)
+        and "param_groups" in node
+        and isinstance(node.get("state", {}), dict | HostState)
+    )
 
 
 def find_optimizers(root: Node) -> list[Optimizer]:
@@ -45,6 +50,8 @@ def find_optimizers(root: Node) -> list[Optimizer]:
 
 def _read_optimizer(saved: dict[Node, Node], flattener: _StateFlattener) -> Optimizer:
     groups = [group for group in members_of(saved["param_groups"]) if isinstance(group, dict)]
+    if isinstance(saved.get("state"), HostState):
+        return Optimizer(groups, saved["state"], saved)
     state = {}
     for key, value in saved.get("state", {}).items():
         slots = flattener.slots_of(value)

@@ -17,6 +17,7 @@ import safetensors.numpy
 
 from ckptwatch.history import columns
 from ckptwatch.history.columns import RowArrays, stored_fields
+from ckptwatch.schema.columns import StatsColumns
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import BINS, SCALAR_FIELDS, TensorStats
 from ckptwatch.schema.trace import Curves, LayerNorms, Trace
@@ -54,20 +55,23 @@ def _dumps(content: dict[str, Any]) -> bytes:
 
 def dump_snapshot(snapshot: Snapshot) -> tuple[bytes, bytes]:
     """The snapshot's scalars as JSON, and its fingerprints and histograms as safetensors."""
-    rows: list[TensorStats] = []
+    rows: list[StatsColumns] = []
     column = columns.pack([snapshot], rows)
-    sketches = [stats.sketch for stats in rows if stats.sketch is not None]
-    sketch_sizes = [_NO_SKETCH if stats.sketch is None else len(stats.sketch) for stats in rows]
-    histograms = [stats.histogram for stats in rows if stats.histogram is not None]
-    counts = np.concatenate([np.empty(0, np.int64), *histograms]).reshape(-1, BINS)
+    sketches = [sketch for each in rows for sketch in each["sketch"].tolist()]
+    histograms = [histogram for each in rows for histogram in each["histogram"].tolist()]
+    counts = _end_to_end(histograms, np.int64).reshape(-1, BINS)
     arrays = {
-        "sketch_sizes": np.array(sketch_sizes, np.int32),
-        "sketches": np.concatenate([np.empty(0, np.float32), *sketches]),
-        "has_histogram": np.array([stats.histogram is not None for stats in rows], bool),
+        "sketch_sizes": np.array([_NO_SKETCH if each is None else len(each) for each in sketches], np.int32),
+        "sketches": _end_to_end(sketches, np.float32),
+        "has_histogram": np.array([each is not None for each in histograms], bool),
         "histograms": counts.astype(np.min_scalar_type(counts.max(initial=0))),
     }
-    scalars = _dumps({"format": SNAPSHOT_FORMAT, "row_count": len(rows), "snapshot": column})
+    scalars = _dumps({"format": SNAPSHOT_FORMAT, "row_count": len(sketches), "snapshot": column})
     return scalars, safetensors.numpy.save(arrays)
+
+
+def _end_to_end(arrays: list[np.ndarray | None], dtype: type) -> np.ndarray:
+    return np.concatenate([np.empty(0, dtype), *(each for each in arrays if each is not None)])
 
 
 def row_count(content: dict[str, Any]) -> int:

@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptwatch.schema.columns import StatsColumns, is_known
 from ckptwatch.schema.records import Json
 from ckptwatch.schema.stats import SCALAR_FIELDS, TensorStats
+from ckptwatch.schema.tables import OptimizerState, OptimizerTable, StatsTable
 
 Hint = Any
 """A type annotation, as `typing.get_type_hints` gives it."""
@@ -29,6 +31,11 @@ _SHORT = 8
 _MOST_DISTINCT = 256
 """One byte can pick among this many values."""
 _FLOAT = np.dtype("<f8")
+_TABLES: dict[Hint, Hint] = {
+    StatsTable: dict[str, TensorStats],
+    OptimizerTable | None: dict[str, OptimizerState] | None,
+}
+"""What a snapshot's tables are read as."""
 
 
 class RowArrays(NamedTuple):
@@ -38,12 +45,12 @@ class RowArrays(NamedTuple):
     histogram: list[np.ndarray | None]
 
 
-def pack(values: Sequence[object], rows: list[TensorStats]) -> Json:
+def pack(values: Sequence[object], rows: list[StatsColumns]) -> Json:
     """The column that holds these values, which all belong to one field.
 
     Args:
-        values: Scalars, containers or dataclasses, any of which may be None.
-        rows: Gets every `TensorStats` among them, so that the caller can store their arrays.
+        values: Scalars, containers, tables or dataclasses, any of which may be None.
+        rows: Gets the tensors' statistics among them, so that the caller can store their arrays.
     """
     kinds = set(map(type, values))
     if all(issubclass(kind, str | int | float | None) for kind in kinds) and len(values) <= _SHORT:
@@ -55,11 +62,16 @@ def pack(values: Sequence[object], rows: list[TensorStats]) -> Json:
         flags = _pack_repetitive([value is not None for value in values])
         return {"present": flags, "values": pack(present, rows)}
     if all(issubclass(kind, float) for kind in kinds):
-        return {"floats": _text_of(np.array(values, _FLOAT).tobytes())}
+        return _pack_numbers(np.array(values, _FLOAT))
     if all(issubclass(kind, str | int | float) for kind in kinds):
         return _plain(values)
     if all(issubclass(kind, dict | list | tuple | frozenset) for kind in kinds):
         return _pack_containers(values, rows)
+    if kinds == {TensorStats}:
+        return _pack_stats(StatsColumns.of(typing.cast(Sequence[TensorStats], values)), rows)
+    if kinds <= {StatsTable, OptimizerTable}:
+        (table,) = values  # Only a snapshot has tables, and each is stored by itself.
+        return _pack_table(typing.cast(StatsTable | OptimizerTable, table), rows)
     return _pack_records(values, rows)
 
 
@@ -69,14 +81,34 @@ def _plain(scalars: Sequence[object]) -> list[Json]:
 
 
 def _pack_repetitive(scalars: Sequence[object]) -> Json:
-    distinct = dict.fromkeys(scalars)
-    if len(scalars) <= _SHORT or len(distinct) > min(_MOST_DISTINCT, len(scalars) // 2):
+    most = min(_MOST_DISTINCT, len(scalars) // 2)
+    if len(scalars) <= _SHORT or len(set(scalars[: most + 1])) > most:  # Names give themselves away early.
         return scalars
-    codes = {value: code for code, value in enumerate(distinct)}
-    return {"distinct": list(distinct), "codes": _text_of(bytes(map(codes.__getitem__, scalars)))}
+    distinct = dict.fromkeys(scalars)
+    if len(distinct) > most:
+        return scalars
+    code_of = {value: code for code, value in enumerate(distinct)}
+    codes = bytes(map(code_of.__getitem__, scalars)) if len(distinct) > 1 else bytes(len(scalars))
+    return {"distinct": list(distinct), "codes": _text_of(codes)}
 
 
-def _pack_containers(containers: Sequence[Any], rows: list[TensorStats]) -> Json:
+def _pack_numbers(numbers: np.ndarray) -> Json:
+    """The same forms as for a list of floats, of tuples of floats, or of integers or flags."""
+    if numbers.ndim > 1:
+        lengths = np.full(len(numbers), numbers.shape[1])
+        return {"lengths": _pack_numbers(lengths), "items": _pack_numbers(numbers.ravel())}
+    if len(numbers) <= _SHORT:
+        return _plain(numbers.tolist())
+    if numbers.dtype.kind == "f":
+        return {"floats": _text_of(numbers.astype(_FLOAT, copy=False).tobytes())}
+    distinct = np.unique(numbers)
+    if len(distinct) > _MOST_DISTINCT:
+        return numbers.tolist()
+    codes = np.searchsorted(distinct, numbers).astype(np.uint8)
+    return {"distinct": distinct.tolist(), "codes": _text_of(codes.tobytes())}
+
+
+def _pack_containers(containers: Sequence[Any], rows: list[StatsColumns]) -> Json:
     column = {"lengths": _pack_repetitive(list(map(len, containers)))}
     members: Iterable[Iterable[object]] = containers
     if isinstance(containers[0], dict):
@@ -88,14 +120,42 @@ def _pack_containers(containers: Sequence[Any], rows: list[TensorStats]) -> Json
     return column
 
 
-def _pack_records(records: Sequence[Any], rows: list[TensorStats]) -> Json:
-    column: dict[str, Json] = {}
-    if isinstance(records[0], TensorStats):
-        column["first_row"] = len(rows)
-        rows.extend(records)
+def _pack_records(records: Sequence[Any], rows: list[StatsColumns]) -> Json:
     names = stored_fields(records[0].__class__)
-    column["fields"] = {name: pack(list(map(operator.attrgetter(name), records)), rows) for name in names}
-    return column
+    return {"fields": {name: pack(list(map(operator.attrgetter(name), records)), rows) for name in names}}
+
+
+def _pack_table(table: StatsTable | OptimizerTable, rows: list[StatsColumns]) -> Json:
+    """It is stored as the dict of its records would be."""
+    if isinstance(table, StatsTable):
+        items = _pack_stats(table.columns, rows)
+    else:
+        slots = {
+            "lengths": _pack_repetitive(table.slot_counts),
+            "keys": _pack_repetitive(table.slots["name"].tolist()),
+            "items": _pack_stats(table.slots, rows),
+        }
+        items = {
+            "fields": {"group": pack(table.groups, rows), "step": pack(table.steps, rows), "slots": slots}
+        }
+    return {"lengths": [len(table)], "keys": table.names, "items": items}
+
+
+def _pack_stats(columns: StatsColumns, rows: list[StatsColumns]) -> Json:
+    if not len(columns):
+        return []
+    first_row = sum(map(len, rows))
+    rows.append(columns)
+    fields = {}
+    for name in SCALAR_FIELDS:
+        column = columns[name]
+        if column.dtype.kind == "O":
+            fields[name] = pack(column.tolist(), rows)
+        elif (is_present := is_known(column)).all():
+            fields[name] = _pack_numbers(column)
+        else:
+            fields[name] = {"present": _pack_numbers(is_present), "values": _pack_numbers(column[is_present])}
+    return {"first_row": first_row, "fields": fields}
 
 
 def _joined(members: Iterable[Iterable[object]]) -> list[object]:
@@ -189,4 +249,4 @@ def stored_fields(cls: type) -> dict[str, Hint]:
     hints = typing.get_type_hints(cls)
     if cls is TensorStats:
         return {name: hints[name] for name in SCALAR_FIELDS}
-    return hints
+    return {name: _TABLES.get(hint, hint) for name, hint in hints.items()}

@@ -29,7 +29,15 @@ _STEM = re.compile(r"(\d{6,12})-[0-9a-f]+")
 _REMOTE_THREADS = 16
 _LONGEST_ALIAS = 200
 """A longer one would not fit into the name of a file."""
-_PARSING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, SafetensorError)
+_PARSING_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    SafetensorError,
+)
 
 
 class Part(enum.Enum):

@@ -15,7 +15,7 @@ from ckptwatch.rules.engine import judge
 from ckptwatch.rules.past import WINDOW, Past
 from ckptwatch.schema.findings import Finding, Report, verdict_of
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import StatsTable
 from ckptwatch.util.errors import HistoryError
 
 
@@ -240,19 +240,18 @@ def _is_same_save(first: Snapshot, second: Snapshot) -> bool:
     if not is_same_time or not first.tensors or first.digests != second.digests:
         return False
     # If an average or a moment has been spoilt since, the first write must stay a good save of its own.
-    earlier = _other_tensors(first)
-    spoilt = [key for key, stats in _other_tensors(second).items() if stats.non_finite]
-    return not any(key in earlier and not earlier[key].non_finite for key in spoilt)
+    earlier = _other_non_finite(first)
+    return not any(count and earlier.get(key) == 0 for key, count in _other_non_finite(second).items())
 
 
-def _other_tensors(snapshot: Snapshot) -> dict[tuple[str, ...], TensorStats]:
-    """All but the model's weights."""
-    found: dict[tuple[str, ...], TensorStats] = {
-        (name,): stats for name, stats in snapshot.other_weights.items()
-    }
-    for name, state in (snapshot.optimizer_state or {}).items():
-        found.update({(name, slot): stats for slot, stats in state.slots.items()})
-    return found
+def _other_non_finite(snapshot: Snapshot) -> dict[tuple[str, str | None], int]:
+    """The count of NaN and Inf in each tensor but the model's weights, by its name and its slot."""
+    keys: list[tuple[str, str | None]] = [(name, None) for name in snapshot.other_weights]
+    counts = snapshot.other_weights.columns.non_finite.tolist()
+    if states := snapshot.optimizer_state:
+        keys += zip(states.slot_owners.tolist(), states.slots["name"].tolist(), strict=True)
+        counts += states.slots.non_finite.tolist()
+    return dict(zip(keys, counts, strict=True))
 
 
 def _merged(first: Snapshot, second: Snapshot) -> Snapshot:
@@ -264,7 +263,7 @@ def _merged(first: Snapshot, second: Snapshot) -> Snapshot:
     if second.optimizer_state is not None and _optimizer_digests(second) != _optimizer_digests(first):
         merged = replace(merged, optimizer_state=second.optimizer_state, groups=second.groups | first.groups)
     if second.other_weights.keys() - first.other_weights.keys():
-        merged = replace(merged, other_weights=first.other_weights | second.other_weights)
+        merged = replace(merged, other_weights=StatsTable.of(first.other_weights | second.other_weights))
     if any(first.metrics.get(name) != metric for name, metric in second.metrics.items()):
         merged = replace(merged, metrics=first.metrics | second.metrics)
     return merged
@@ -273,4 +272,4 @@ def _merged(first: Snapshot, second: Snapshot) -> Snapshot:
 def _optimizer_digests(snapshot: Snapshot) -> list[str | None] | None:
     if snapshot.optimizer_state is None:
         return None
-    return [stats.digest for state in snapshot.optimizer_state.values() for stats in state.slots.values()]
+    return list(snapshot.optimizer_state.slots["digest"].tolist())

@@ -17,6 +17,7 @@ from ckptwatch.monitor.turns import Turns
 from ckptwatch.policy import Policy
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import StatsTable
 from ckptwatch.util.log import Failures
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ def _outline_of(model: LiveModel) -> Snapshot:
         ):
             dtype = str(tensor.dtype).removeprefix("torch.")
             tensors[name] = TensorStats(name, tuple(tensor.shape), dtype, tensor.numel())
-    return Snapshot(tensors=tensors)
+    return Snapshot(tensors=StatsTable.of(tensors))
 
 
 def _state_of(optimizer: Optimizer) -> dict[str, object]:

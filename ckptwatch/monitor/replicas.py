@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from ckptwatch.checkpoint import Checkpoint, open_checkpoint
 from ckptwatch.checkpoint import compat as torch_compat
-from ckptwatch.scan.engine import Item, scan
-from ckptwatch.scan.snapshots import WEIGHTS, Results
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.inventory import WEIGHTS
+from ckptwatch.scan.items import Item
+from ckptwatch.scan.snapshots import Results
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from ckptwatch.monitor.tracker import TrainingState
+from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.schema.setup import Plan, Setup
 from ckptwatch.schema.snapshot import Capture, Loss, Metric
 from ckptwatch.schema.steps import StepSummary

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.monitor.replicas import is_shard
-from ckptwatch.monitor.tracker import TrainingState, name_finder
+from ckptwatch.monitor.training_state import TrainingState, name_finder
 from ckptwatch.scan.snapshots import Results, measure, snapshot_of
 from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.snapshot import Snapshot
@@ -32,14 +32,15 @@ def scan_live(tensors: Mapping[str, torch.Tensor], ranks: Ranks, step: int) -> S
     results: Results = {}
     others: list[Results] | None = []
     try:
-        checkpoint = open_checkpoint({"state_dict": dict(tensors)})
-        results = measure(checkpoint, ranks.threads)
+        measurement = measure(open_checkpoint({"state_dict": dict(tensors)}), ranks.threads)
+        if not ranks.is_leader:
+            results = measurement.results()
     finally:
         if is_sharded:
             others = ranks.gather(("resume", step), results, is_required=True)
     if others is None or not ranks.is_leader:
         return None
-    return snapshot_of(checkpoint, [results, *others])
+    return snapshot_of(measurement, others)
 
 
 def mismatched(live: Snapshot, saved: Snapshot, training: TrainingState) -> list[str]:

@@ -13,7 +13,7 @@ from ckptwatch.history.store import Store
 from ckptwatch.monitor.recorder import Recorder
 from ckptwatch.monitor.request import Occasion, SaveRequest
 from ckptwatch.monitor.restored import mismatched
-from ckptwatch.monitor.tracker import TrainingState
+from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.scan.snapshots import measure, snapshot_of
 from ckptwatch.scan.training_facts import resumes
 from ckptwatch.schema.findings import Report
@@ -128,7 +128,7 @@ def _scan_file(resume: Resume, training: TrainingState | None, spectra: bool) ->
     checkpoint = (resume.open_folder or open_checkpoint)(resume.path)
     if training:
         training.name_state(checkpoint)
-    snapshot = snapshot_of(checkpoint, [measure(checkpoint)], spectra)
+    snapshot = snapshot_of(measure(checkpoint), spectra=spectra)
     if training:
         snapshot = training.added_to(snapshot)
     return replace(snapshot, step=resume.step)

@@ -12,13 +12,14 @@ from ckptwatch.checkpoint.settings import flat_settings
 from ckptwatch.monitor import replicas
 from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.monitor.request import Occasion, SaveRequest
-from ckptwatch.scan.engine import Item
 from ckptwatch.scan.hyperparameters import recordable
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.quantized import KnownLayers
-from ckptwatch.scan.snapshots import Results, damage_records, measure, snapshot_of
+from ckptwatch.scan.snapshots import Measurement, Results, damage_records, measure, snapshot_of
 from ckptwatch.scan.source import scan_source
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import StatsTable
 from ckptwatch.util.errors import CheckpointError
 from ckptwatch.util.log import Failures
 from ckptwatch.util.progress import Meter
@@ -40,7 +41,9 @@ class SaveScan:
         # The write takes longer than the scan, and needs a core to itself.
         self._threads = max(ranks.threads - 1, 1) if is_beside_write else ranks.threads
         self._replicas = request.model.replicas if request.model and request.content is not None else {}
+        self._measurement: Measurement | None = None
         self._results: Results = {}
+        """What another rank than the leader sends to it."""
         self._replica_items: list[Item] = []
         self._error: Exception | None = None
         self._is_cancelled = False
@@ -91,7 +94,7 @@ class SaveScan:
         return Snapshot(request.step, request.epoch, not_checked=[*reasons, *request.not_checked])
 
     def _whole_snapshot(self, others: list[Results | str] | None, spectra: bool) -> Snapshot:
-        if self.checkpoint is None:
+        if self._measurement is None:
             assert self._request.path is not None  # A request without content names a file.
             training = self._request.live.training
             self.checkpoint, snapshot = scan_source(
@@ -102,14 +105,14 @@ class SaveScan:
             )
             self.has_optimizer = snapshot.optimizer_state is not None
         else:
-            snapshot = self._merged(self.checkpoint, others, spectra)
+            snapshot = self._merged(self._measurement, others, spectra)
         if written := self._request.written:
             snapshot = replace(snapshot, damage=[*snapshot.damage, *damage_records(written.verify())])
         return with_facts(snapshot, self._request)
 
     def _open(self, content: Mapping[str, object]) -> None:
         try:
-            self.checkpoint = self._request.written or open_checkpoint(content)
+            self.checkpoint = self._request.written or open_checkpoint(content, packs_state=True)
             # A trainer that writes the optimizer by other means still leaves the schedulers in the content.
             self.has_optimizer = bool(self.checkpoint.optimizers) or "lr_schedulers" in content
         except Exception as error:
@@ -125,7 +128,9 @@ class SaveScan:
         try:
             if self.checkpoint:
                 meter = Meter(cancelled=lambda: self._is_cancelled)
-                self._results = measure(self.checkpoint, self._threads, meter, self._known)
+                self._measurement = measure(self.checkpoint, self._threads, meter, self._known)
+                if not self._ranks.is_leader:
+                    self._results = self._measurement.results()
             elif self._replica_items:
                 self._results = replicas.measure_replicas(self._replica_items, self._threads)
         except Exception as error:
@@ -145,24 +150,26 @@ class SaveScan:
             return self._ranks.gather(("shards", request.step), own, is_required=True)
         return self._ranks.gather(("replicas", request.step), own)
 
-    def _merged(self, checkpoint: Checkpoint, others: list[Results | str] | None, spectra: bool) -> Snapshot:
+    def _merged(
+        self, measurement: Measurement, others: list[Results | str] | None, spectra: bool
+    ) -> Snapshot:
         live = self._request.live
         failures = [item for item in others or () if isinstance(item, str)]
         parts = [item for item in others or () if not isinstance(item, str)]
         if live.training:
-            live.training.name_state(checkpoint)
+            live.training.name_state(measurement.inventory.checkpoint)
 
         if live.is_sharded:
             if failures:
                 raise CheckpointError(failures[0])
-            snapshot = snapshot_of(checkpoint, [self._results, *parts], spectra)
+            snapshot = snapshot_of(measurement, parts, spectra)
             if others is None:
                 return _as_unscanned(
                     snapshot, "The other ranks took no part in this save, so their shards were not scanned."
                 )
             return snapshot
 
-        snapshot = snapshot_of(checkpoint, [self._results], spectra)
+        snapshot = snapshot_of(measurement, spectra=spectra)
         remarks = [f"Not all replicas were compared. {failure}" for failure in failures]
         if others is None:
             remarks.append("The replicas were not compared, as the other ranks took no part in this save.")
@@ -220,4 +227,4 @@ def _as_unscanned(snapshot: Snapshot, reason: str) -> Snapshot:
             tensors[name] = stats
         else:
             tensors[name] = TensorStats(name, stats.shape, stats.dtype, stats.numel)
-    return replace(snapshot, tensors=tensors, not_checked=[reason, *snapshot.not_checked])
+    return replace(snapshot, tensors=StatsTable.of(tensors), not_checked=[reason, *snapshot.not_checked])

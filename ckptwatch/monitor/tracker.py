@@ -7,16 +7,17 @@ import itertools
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptwatch.checkpoint import Checkpoint
 from ckptwatch.monitor.clearing import Clearing, LostPasses, plain_gradient
+from ckptwatch.monitor.parts import ModelParts
+from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.scan.training_facts import group_of
+from ckptwatch.schema.columns import records_from
 from ckptwatch.schema.snapshot import Group, Loss, Parameter, Snapshot
 from ckptwatch.schema.steps import GradientRecord
-from ckptwatch.util.names import module_of, plain_name
 
 if TYPE_CHECKING:
     import torch
@@ -62,66 +63,6 @@ class _Rates:
             self.total += float(rate)
             self.peak = max(self.peak, float(rate))
         self.steps += 1
-
-
-@dataclass(frozen=True)
-class TrainingState:
-    """The state of training at one save, by the live model's names."""
-
-    parameters: dict[str, Parameter] = field(default_factory=dict)
-    buffers: frozenset[str] = frozenset()
-    ties: dict[str, str] = field(default_factory=dict)
-    groups: dict[str, Group] = field(default_factory=dict)
-    members: list[list[list[str | None]]] = field(default_factory=list)
-    """For each optimizer and each of its groups, the names of the parameters."""
-
-    def name_state(self, checkpoint: Checkpoint) -> None:
-        """Put the parameters' names into the opened copy of each optimizer's state, which has none."""
-        saved_name = name_finder(checkpoint.tensors)
-        unmatched = list(self.members)
-        for optimizer in checkpoint.optimizers:
-            sizes = [len(group.get("params") or ()) for group in optimizer.groups]
-            members = next((groups for groups in unmatched if list(map(len, groups)) == sizes), None)
-            if members is None:
-                continue
-            unmatched.remove(members)
-            for group, names in zip(optimizer.groups, members, strict=True):
-                group["param_names"] = [name and (saved_name(name) or name) for name in names]
-
-    def added_to(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot with this state, under the saved names."""
-        saved_name = name_finder(snapshot.tensors)
-        parameters = {}
-        for name, parameter in self.parameters.items():
-            if saved := saved_name(name):
-                parameters[saved] = parameter
-        for name, parameter in self.parameters.items():
-            if snapshot.quantized and parameter.requires_grad and not saved_name(name):
-                # Where a quantized layer's scale is trained, the layer moves although its codes are frozen.
-                layer = saved_name(f"{module_of(name)}.weight")
-                if layer in snapshot.quantized:
-                    parameters[layer] = parameter
-        ties = dict(snapshot.ties)
-        for name, first_name in self.ties.items():
-            saved = saved_name(name)
-            saved_first = saved_name(first_name)
-            if saved and saved_first:
-                ties[saved] = saved_first
-        buffers = frozenset(filter(None, map(saved_name, self.buffers)))
-        groups = self.groups or snapshot.groups
-        is_as_live = [
-            name in snapshot.tensors and snapshot.tensors[name].dtype == parameter.dtype
-            for name, parameter in self.parameters.items()
-        ]
-        mirrors_model = all(is_as_live) and len(snapshot.tensors) == len(parameters) + len(buffers)
-        return replace(
-            snapshot,
-            parameters=parameters,
-            buffers=buffers,
-            ties=ties,
-            groups=groups,
-            mirrors_model=mirrors_model,
-        )
 
 
 class Tracker:
@@ -233,41 +174,39 @@ class Tracker:
         )
 
     def training_state(
-        self, module: nn.Module, optimizers: Sequence[Optimizer], gradients: Mapping[str, GradientRecord]
+        self, parts: ModelParts, optimizers: Sequence[Optimizer], gradients: Mapping[str, GradientRecord]
     ) -> TrainingState:
         """How each parameter is being trained. This waits for the device."""
         groups = {}
         group_keys: dict[int, str] = {}
+        members: list[list[list[str | None]]] = []
         for number, optimizer in enumerate(optimizers):
+            members.append([])
             for index, options in enumerate(optimizer.param_groups):
-                groups[f"{number}/{index}"] = self._group(optimizer, number, index)
-                for parameter in options["params"]:
-                    group_keys.setdefault(id(parameter), f"{number}/{index}")
+                key = f"{number}/{index}"
+                groups[key] = self._group(optimizer, number, index)
+                member_ids = list(map(id, options["params"]))
+                members[-1].append(list(map(parts.first_names.get, member_ids)))
+                for member_id in member_ids:
+                    group_keys.setdefault(member_id, key)
 
-        buffers = frozenset(name for name, _ in module.named_buffers(remove_duplicate=False))
-        renormed = renormed_weights(module)
-        parameters = {}
-        first_names: dict[int, str] = {}
-        ties = {}
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            key = id(parameter)
-            parameters[name] = Parameter(
-                requires_grad=parameter.requires_grad,
-                group=group_keys.get(key),
-                has_grad=self._had_gradient.get(key),
-                was_trainable=self._was_trainable.get(key),
-                dtype=str(parameter.dtype).removeprefix("torch."),
-                pruned=name.endswith("_orig") and f"{name.removesuffix('_orig')}_mask" in buffers,
-                renormed=key in renormed,
-                gradient=gradients.get(first_names.get(key, name)),
-            )
-            if first_names.setdefault(key, name) != name:
-                ties[name] = first_names[key]
-
-        members = []
-        for optimizer in optimizers:
-            members.append([[first_names.get(id(p)) for p in g["params"]] for g in optimizer.param_groups])
-        return TrainingState(parameters, buffers, ties, groups, members)
+        tensors = parts.parameters.values()
+        ids = list(map(id, tensors))
+        first_names = list(map(parts.first_names.__getitem__, ids))
+        pruned = {f"{name.removesuffix('_mask')}_orig" for name in parts.buffers if name.endswith("_mask")}
+        fields: dict[str, Iterable[object]] = {
+            "requires_grad": [tensor.requires_grad for tensor in tensors],
+            "group": map(group_keys.get, ids),
+            "has_grad": map(self._had_gradient.get, ids),
+            "was_trainable": map(self._was_trainable.get, ids),
+            "dtype": [_name_of(tensor.dtype) for tensor in tensors],
+            "pruned": map(pruned.__contains__, parts.parameters),
+            "renormed": map(parts.renormed.__contains__, ids),
+            "gradient": map(gradients.get, first_names),
+        }
+        parameters = dict(zip(parts.parameters, records_from(Parameter, len(ids), fields), strict=True))
+        ties = {name: first for name, first in zip(parameters, first_names, strict=True) if first != name}
+        return TrainingState(parameters, frozenset(parts.buffers), ties, groups, members)
 
     def state(self) -> dict[str, object]:
         """What a resume needs, as plain Python values: a NumPy scalar would break `weights_only=True`."""
@@ -343,26 +282,9 @@ def state_from(snapshot: Snapshot) -> dict[str, object]:
     return {"rates": rates, "step_factors": factors, "initial_loss": loss.initial, "early_loss": loss.early}
 
 
-def renormed_weights(module: nn.Module) -> set[int]:
-    """The ids of the embeddings with `max_norm`, which a forward pass rewrites."""
-    return {id(getattr(part, "weight", None)) for part in module.modules() if vars(part).get("max_norm")}
-
-
-def name_finder(saved_names: Iterable[str]) -> Callable[[str], str | None]:
-    """A function from a live name to the saved one. Wrappers and hooks may have changed it on the way."""
-    exact = dict.fromkeys(saved_names)
-
-    @functools.cache
-    def by_plain_name() -> dict[str, str]:
-        return {plain_name(name): name for name in exact}
-
-    def find(name: str) -> str | None:
-        if name in exact:
-            return name
-        plain = plain_name(name)
-        return by_plain_name().get(plain) or by_plain_name().get(f"module.{plain}")  # DDP's prefix.
-
-    return find
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _finite(losses: Iterable[_BatchLoss]) -> list[float]:

@@ -10,9 +10,11 @@ from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.history import History
 from ckptwatch.monitor import replicas
 from ckptwatch.monitor.outbox import Outbox
+from ckptwatch.monitor.parts import ModelParts
 from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.monitor.request import LiveModel, Occasion, Role, SaveRequest
-from ckptwatch.monitor.tracker import Tracker, TrainingState
+from ckptwatch.monitor.tracker import Tracker
+from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.policy import Policy
 from ckptwatch.schema.incidents import Incident
 from ckptwatch.schema.snapshot import Snapshot
@@ -171,17 +173,19 @@ class Training:
         live = request.live
         live.expected = self._expected
         model = request.model
+        parts = ModelParts(model.module) if model else None
         with self._failures.guard("read the state of training", request.not_checked):
             live.loss = self.tracker.loss()
-            live.training = self.state_of(model)
+            live.training = self.state_of(model, parts)
             if request.occasion is not Occasion.LIVE_CHECK:
                 self.tracker.note_save()
             if request.content and model and model.replicas:
-                live.replica_names = replicas.saved_names(model.replicas, open_checkpoint(request.content))
+                checkpoint = open_checkpoint(request.content, packs_state=True)
+                live.replica_names = replicas.saved_names(model.replicas, checkpoint)
         if self.setup and model:
             is_save = request.occasion is not Occasion.LIVE_CHECK and request.role is Role.SAVE
             with self._failures.guard("read how the run is put together", request.not_checked):
-                live.setup = self.setup.read(model, request.content if is_save else None)
+                live.setup = self.setup.read(model, request.content if is_save else None, parts)
         if log := self._log:
             with self:
                 live.steps = log.summariser.summary()
@@ -198,13 +202,13 @@ class Training:
                     return self._log.trace.name, trace
         return None
 
-    def state_of(self, model: LiveModel | None) -> TrainingState | None:
+    def state_of(self, model: LiveModel | None, parts: ModelParts | None = None) -> TrainingState | None:
         if model is None or model.hides_parameters or not model.optimizers:
             return None
         gradients = {}
         if self.tracer and self._log:
             gradients = self._log.gradients.records(self.tracer.reader.parameters.names)
-        return self.tracker.training_state(model.module, model.optimizers, gradients)
+        return self.tracker.training_state(parts or ModelParts(model.module), model.optimizers, gradients)
 
     @property
     def _log(self) -> StepLog | None:

@@ -23,7 +23,7 @@ _LARGEST_GROUP_SHARE = 0.25
 
 def norms_of(snapshot: Snapshot) -> Norms:
     """Return the norms that a later save's changes are relative to."""
-    return {plain_name(name): stats.norm for name, stats in snapshot.tensors.items()}
+    return dict(zip(map(plain_name, snapshot.tensors), snapshot.tensors.columns.norm.tolist(), strict=True))
 
 
 def relative(distance: float | None, norm: float | None) -> float | None:

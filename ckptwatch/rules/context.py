@@ -67,7 +67,7 @@ class Context:
     def masked(self) -> frozenset[str]:
         """The weights that `torch.nn.utils.prune` manages, which each have a mask beside them."""
         tensors = self._snapshot.tensors
-        originals = (name for name in tensors if name.endswith("_orig"))
+        originals = tensors.ending_with("_orig")
         return frozenset(name for name in originals if f"{name.removesuffix('_orig')}_mask" in tensors)
 
     @functools.cached_property
@@ -91,7 +91,8 @@ class Context:
         snapshot = self._snapshot
         if self._interval is None or not snapshot.parameters:
             return frozenset()
-        if all(each.has_grad and each.group for each in snapshot.parameters.values()):
+        untrained = (name for name, each in snapshot.parameters.items() if not (each.has_grad and each.group))
+        if not any(map(snapshot.changes.get, untrained)):
             return frozenset()
         trained: dict[tuple[object, ...], list[str]] = defaultdict(list)
         moved = []
@@ -118,8 +119,8 @@ class Context:
         snapshot = self._snapshot
         if self._interval is None or not snapshot.parameters:
             return frozenset()
-        changed = (each for name, each in snapshot.parameters.items() if snapshot.changes.get(name))
-        if all(each.requires_grad for each in changed):
+        fixed = (name for name, each in snapshot.parameters.items() if not each.requires_grad)
+        if not any(map(snapshot.changes.get, fixed)):
             return frozenset()
         frozen = []
         trained: dict[str, list[tuple[TensorStats, TensorStats]]] = defaultdict(list)
@@ -144,8 +145,9 @@ class Context:
     def unused(self) -> frozenset[str]:
         """The trainable parameters that have never had a gradient other than zero."""
         found = set()
+        followers = self.followers
         for name, parameter in (self._snapshot.parameters or {}).items():
-            if not parameter.requires_grad or name in self.followers:
+            if not parameter.requires_grad or name in followers:
                 continue
             if parameter.gradient:
                 is_unused = not parameter.gradient.active
@@ -161,8 +163,8 @@ class Context:
     def switched_off(self) -> frozenset[str]:
         """Until a fake quantizer is first used, its scale holds whatever was in that memory."""
         found: set[str] = set()
-        for name, stats in self._snapshot.tensors.items():
-            if name.endswith(".fake_quant_enabled") and stats.scanned and not stats.abs_max:
+        for name, stats in self._snapshot.tensors.ending_with(".fake_quant_enabled").items():
+            if stats.scanned and not stats.abs_max:
                 found.update(f"{module_of(name)}.{leaf}" for leaf in ("scale", "zero_point"))
         return frozenset(found)
 

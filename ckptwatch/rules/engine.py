@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +72,7 @@ def _describe_unread(snapshot: Snapshot) -> str | None:
 
     Tied weights count once. Buffers don't count, so that a large mask cannot make up for unread weights.
     """
-    if not snapshot.scanned or all(stats.scanned for stats in snapshot.tensors.values()):
+    if not snapshot.scanned or snapshot.tensors.columns.scanned.all():
         return None
     total = 0
     unread = 0
@@ -97,10 +96,10 @@ def _with_figures(report: Report, view: View) -> Report:
     non_finite = None
     global_norm = None
     if snapshot.scanned:
-        spoilt = itertools.compress(snapshot.tensors.items(), snapshot.columns.non_finite.tolist())
+        spoilt = snapshot.tensors.where(snapshot.tensors.columns.non_finite > 0).items()
         non_finite = sum(stats.non_finite for name, stats in spoilt if is_broken(name, stats, view))
         # The statistics leave out NaN and Inf. A norm of the other values would look like an ordinary fall.
-        weights = snapshot.weight_columns
+        weights = snapshot.weights.columns
         if not weights.non_finite.any():
             global_norm = math.hypot(*weights.norm.tolist())
     return replace(

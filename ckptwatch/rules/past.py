@@ -15,6 +15,7 @@ from ckptwatch.schema.columns import StatsColumns
 from ckptwatch.schema.findings import Report
 from ckptwatch.schema.snapshot import Group, Snapshot
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import ABSENT, names_where
 
 WINDOW = 6
 """How many saves without errors are remembered."""
@@ -82,30 +83,31 @@ class Interval:
         return None
 
     @functools.cached_property
-    def pairs(self) -> list[WeightPair]:
-        """Each finite weight's name, and its statistics at both ends."""
-        weights = self.end.weights
-        earlier = map(self.start.tensors.get, self.start.counterparts(weights))
-        return [
-            (name, old, new)
-            for (name, new), old in zip(weights.items(), earlier, strict=True)
-            if old and old.scanned and old.shape == new.shape and not new.non_finite
-        ]
+    def columns(self) -> PairColumns:
+        """The finite weights that had the same shape at the start, and were scanned then."""
+        shared, old = self.start.shared_with(self.end.weights)
+        is_pair = old.scanned & (old["shape"] == shared.columns["shape"]) & (shared.columns.non_finite == 0)
+        paired = shared.where(is_pair)
+        return PairColumns(paired.names, old.take(is_pair), paired.columns, self.end.changes_of(paired.names))
 
     @functools.cached_property
-    def columns(self) -> PairColumns:
-        """The same as `pairs`, as arrays."""
-        names = [name for name, _, _ in self.pairs]
-        return PairColumns(
-            names,
-            old=self.start.columns.take(self.start.rows_of(names)),
-            new=self.end.columns.take(self.end.rows_of(names)),
-            distance=np.array(list(map(self.end.changes.get, names)), float),
-        )
+    def pairs(self) -> list[WeightPair]:
+        """The same as `columns`, as each weight's name and its statistics at both ends."""
+        return self.pairs_where(np.ones(len(self.columns.names), bool))
 
     def pairs_where(self, mask: np.ndarray) -> list[WeightPair]:
         """Those of `pairs` for which a condition on `columns` holds."""
-        return list(itertools.compress(self.pairs, mask.tolist()))
+        names, old, new, _ = self.columns
+        if not mask.any():
+            return []
+        return list(
+            zip(names_where(names, mask), old.take(mask).records(), new.take(mask).records(), strict=True)
+        )
+
+    @functools.cached_property
+    def is_unchanged(self) -> np.ndarray:
+        """For each of `columns`, whether it has the very same values at both ends."""
+        return np.asarray(self.columns.old["digest"] == self.columns.new["digest"])
 
     def relative_change(self, name: str) -> float | None:
         """The distance that the tensor moved, over its norm at the start."""
@@ -122,11 +124,15 @@ class Interval:
         return self.groups.get(self.end.group_keys.get(name, ""))
 
     @functools.cached_property
-    def usual_distances(self) -> dict[str, float]:
-        """How far each tensor moved, without those that rested, drew a warning or were frozen for a time."""
+    def usual_distances(self) -> np.ndarray:
+        """How far each tensor at the end moved. NaN if it rested, drew a warning or was frozen for a time."""
         parameters = self.end.parameters or {}
         unusual = self.flagged | {name for name, each in parameters.items() if each.was_trainable is None}
-        return {name: change for name, change in self.end.changes.items() if change and name not in unusual}
+        distances = self.end.changes_of(self.end.tensors.names)
+        distances[distances == 0] = np.nan
+        rows = self.end.tensors.rows_of(list(unusual))
+        distances[rows[rows != ABSENT]] = np.nan
+        return distances
 
     @functools.cached_property
     def groups(self) -> dict[str, GroupProgress]:
@@ -148,7 +154,7 @@ class Interval:
 
         It is None if a weight holds NaN or Inf at either end, as the other weights don't speak for the model.
         """
-        if self.start.weight_columns.non_finite.any() or self.end.weight_columns.non_finite.any():
+        if any(save.weights.columns.non_finite.any() for save in (self.start, self.end)):
             return None
         is_known = ~np.isnan(self.columns.distance)
         norm = math.hypot(*self.columns.old.norm[is_known].tolist())
@@ -187,7 +193,7 @@ class Interval:
     @functools.cached_property
     def typical_rms(self) -> float:
         """The median RMS of the matrices at the start. Tensors that begin near zero are measured by it."""
-        weights = self.start.weight_columns
+        weights = self.start.weights.columns
         counts = weights.rms > 0
         if (counts & weights.is_matrix).any():
             counts &= weights.is_matrix
@@ -240,8 +246,8 @@ class Past:
         largest = np.zeros(len(names))
         for save in self.saves:
             rows = save.rows_of(names)
-            is_there = rows >= 0
-            largest[is_there] = np.maximum(largest[is_there], save.columns.rms[rows[is_there]])
+            is_there = rows != ABSENT
+            largest[is_there] = np.maximum(largest[is_there], save.tensors.columns.rms[rows[is_there]])
         return largest
 
     def after(self, snapshot: Snapshot, report: Report) -> Past:

@@ -7,19 +7,18 @@ number of threads, and for a tensor in memory and in a file.
 from __future__ import annotations
 
 import functools
-import math
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptwatch.checkpoint.tensors.base import CHUNK, Scratch, Tensor
 from ckptwatch.scan import backends
+from ckptwatch.scan.items import Item, ItemColumns
 from ckptwatch.scan.runs import address_of, runs_of_part, runs_of_whole_tensors, single_run
-from ckptwatch.scan.tally import Header, Rows, Tally, working_memory
+from ckptwatch.scan.tally import Rows, Tally, working_memory
+from ckptwatch.schema.columns import Fields, StatsColumns, blank_fields
 from ckptwatch.schema.dtypes import DType
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.util.progress import Meter
@@ -31,47 +30,52 @@ _PARTS_PER_MERGE = 16
 """A tensor's parts are merged whenever there are this many, which bounds their memory."""
 _TINY_SIZE = 4096
 """Up to this many values, copying a tensor that has no address costs less than a kernel call of its own."""
-_BATCH_SIZE = 64
-_TINY_BATCH_SIZE = 256
-"""The records of this many tensors are made at once, because making records has a fixed cost."""
+_BATCH_SIZE = 1024
+"""The statistics of this many tensors are finished at once, because that has a fixed cost."""
 _MAX_TASK_SIZE = 4 * _PART_SIZE
 """A task takes no further tensor of its batch once it has this many values."""
-
-
-@dataclass(slots=True)
-class Item:
-    """A tensor to scan."""
-
-    name: str
-    tensor: Tensor
-    detailed: bool = True
-    """Whether it gets a histogram, quantiles and a fingerprint."""
-    keeps_arrays: bool = True
-    """If not, the histogram and the fingerprint are dropped at once. They take up to 5 kB."""
-
-    @property
-    def header(self) -> Header:
-        """The first fields of its record. For a shard, they describe the whole tensor."""
-        tensor = self.tensor
-        if tensor.shard is None:
-            return Header(self.name, tensor.shape, tensor.stored_dtype.name, tensor.numel)
-        whole = tensor.shard.whole
-        return Header(self.name, whole, tensor.stored_dtype.name, math.prod(whole))
 
 
 Result = TensorStats | Tally
 """The result for a shard is a `Tally`, which is to be merged with those of the other shards."""
 
 
+class Scanned(NamedTuple):
+    """The results of a scan."""
+
+    columns: StatsColumns
+    """A row for each item. That of a shard, or of an unreadable tensor, has only its header."""
+    tallies: dict[int, Tally]
+    """The results for the shards, by their rows."""
+
+    @classmethod
+    def of(cls, items: Sequence[Item], results: Sequence[Result]) -> Scanned:
+        """The inverse of `results`."""
+        records = []
+        tallies = {}
+        for row, result in enumerate(results):
+            if isinstance(result, Tally):
+                tallies[row] = result
+                result = TensorStats(*items[row].header)
+            records.append(result)
+        return cls(StatsColumns.of(records), tallies)
+
+    def results(self) -> list[Result]:
+        return [self.tallies.get(row, stats) for row, stats in enumerate(self.columns.records())]
+
+
 def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None = None) -> list[Result]:
-    """One result per item. Tied tensors are read once, and unreadable ones get no statistics."""
+    """The same as `scan_columns`, with one result for each item."""
+    return scan_columns(ItemColumns.of(items), threads, meter).results()
+
+
+def scan_columns(items: ItemColumns, threads: int | None = None, meter: Meter | None = None) -> Scanned:
+    """Tied tensors are read once, and unreadable ones get no statistics."""
     meter = meter or Meter()
-    originals = _first_of_each_tie(items)
-    to_read = {}
-    for index, item in enumerate(items):
-        if originals[index] == index and not item.tensor.unreadable:
-            to_read[index] = item
-    total = sum(item.tensor.numel for item in to_read.values())
+    originals = items.rows["original"]
+    is_tie = originals != np.arange(len(originals))
+    to_read = np.flatnonzero(items.rows["is_readable"] & ~is_tie)
+    total = int(items.rows["size"][to_read].sum())
     backends.chooser.expect(total, len(to_read))
     if total < CHUNK:  # Starting threads would take longer than the scan.
         threads = 1
@@ -79,41 +83,20 @@ def scan(items: Sequence[Item], threads: int | None = None, meter: Meter | None 
     backends.chooser.current()  # Threads that found the kernel still loading would go on with NumPy.
 
     meter.start(total)
-    scanned: dict[int, Result] = {}
-    for done in in_order(_Scheduler(to_read, total, threads).tasks(), threads):
+    scheduler = _Scheduler(items, total, threads)
+    for done in in_order(scheduler.tasks(to_read), threads):
         if done.finish is not None:
-            for index, finished in done.finish().items():
-                if not items[index].keeps_arrays and isinstance(finished, TensorStats):
-                    scanned[index] = finished.without_arrays()
-                else:
-                    scanned[index] = finished
+            done.finish()
         meter.advance(done.values_read)
 
-    results = []
-    for index, item in enumerate(items):
-        result = scanned.get(originals[index])
-        if result is None:
-            result = TensorStats(*item.header)
-        elif originals[index] != index and isinstance(result, TensorStats):
-            result = replace(result, name=item.name)
-        results.append(result)
-    return results
+    ties = np.flatnonzero(is_tie)
+    for column in scheduler.fields.values():
+        column[ties] = column[originals[ties]]
+    return Scanned(StatsColumns(scheduler.fields | items.headers), scheduler.tallies)
 
 
-def _first_of_each_tie(items: Sequence[Item]) -> list[int]:
-    """For each item, the index of the first one that needs the very same scan. That is mostly its own."""
-    first_indices: dict[Hashable, int] = {}
-    originals = []
-    for index, item in enumerate(items):
-        if item.tensor.identity:
-            originals.append(first_indices.setdefault((item.tensor.identity, item.detailed), index))
-        else:
-            originals.append(index)
-    return originals
-
-
-_Finish = Callable[[], dict[int, Result]]
-"""Makes the results that a task has completed, by the items' indices. The caller's thread runs it."""
+_Finish = Callable[[], None]
+"""Takes in the results that a task has completed. The caller's thread runs it."""
 
 
 class _TaskOutcome(NamedTuple):
@@ -129,6 +112,7 @@ class _BatchKind(NamedTuple):
 
     dtype: DType
     detailed: bool
+    keeps_arrays: bool
     is_tiny: bool
     has_address: bool
 
@@ -151,7 +135,11 @@ class _ScanBuffers(threading.local):
 class _Scheduler:
     """Makes the tasks of one scan. Any thread may run them, but their outcomes must be finished in order."""
 
-    def __init__(self, items: dict[int, Item], total: int, threads: int) -> None:
+    def __init__(self, items: ItemColumns, total: int, threads: int) -> None:
+        self.fields = blank_fields(len(items.rows))
+        """Gets the statistics of the whole tensors."""
+        self.tallies: dict[int, Tally] = {}
+        """Gets the results for the shards."""
         self._items = items
         self._threads = threads
         self._values_left = total
@@ -160,50 +148,58 @@ class _Scheduler:
         self._parts: list[Tally] = []
         """The finished parts of the large tensor whose turn it is."""
 
-    def tasks(self) -> Iterator[_Task]:
-        batches: dict[_BatchKind, list[int]] = defaultdict(list)
-        for index, item in self._items.items():
-            tensor = item.tensor
-            if tensor.numel > _PART_SIZE or tensor.shard is not None:
-                yield from self._part_tasks(index, tensor.numel)
-                continue
-            kind = _BatchKind(tensor.dtype, item.detailed, tensor.numel <= _TINY_SIZE, bool(tensor.address))
-            batch = batches[kind]
-            batch.append(index)
-            if len(batch) == (_TINY_BATCH_SIZE if kind.is_tiny else _BATCH_SIZE):
-                yield from self._batch_tasks(kind, batches.pop(kind))
-        # Tiny tensors go first, so that their records are made while the threads scan the larger ones.
-        for kind in sorted(batches, key=lambda kind: not kind.is_tiny):
-            yield from self._batch_tasks(kind, batches[kind])
+    def tasks(self, indices: np.ndarray) -> Iterator[_Task]:
+        """Those that read the items of these indices."""
+        rows = self._items.rows[indices]
+        is_split = (rows["size"] > _PART_SIZE) | rows["is_shard"]
+        for index, size in zip(indices[is_split].tolist(), rows["size"][is_split].tolist(), strict=True):
+            yield from self._part_tasks(index, size)
+        # Tiny tensors go first, so that they are finished while the threads scan the larger ones.
+        for kind, alike in sorted(self._by_kind(indices[~is_split]), key=lambda pair: not pair[0].is_tiny):
+            for start in range(0, len(alike), _BATCH_SIZE):
+                yield from self._batch_tasks(kind, alike[start : start + _BATCH_SIZE])
+
+    def _by_kind(self, indices: np.ndarray) -> Iterator[tuple[_BatchKind, np.ndarray]]:
+        rows = self._items.rows[indices]
+        flags = np.array(
+            [rows["detailed"], rows["keeps_arrays"], rows["size"] <= _TINY_SIZE, rows["address"] != 0]
+        )
+        dtypes = self._items.dtypes[indices]
+        is_left = np.ones(len(indices), bool)
+        while is_left.any():
+            first = is_left.argmax()
+            is_alike = (flags == flags[:, first, None]).all(axis=0) & (dtypes == dtypes[first])
+            yield _BatchKind(dtypes[first], *flags[:, first].tolist()), indices[is_alike]
+            is_left &= ~is_alike
 
     def _part_tasks(self, index: int, numel: int) -> Iterator[_Task]:
         self._values_left -= numel
         for start in range(0, max(numel, 1), _PART_SIZE):  # Even an empty shard needs a tally.
             yield functools.partial(self._scan_part, index, start, min(start + _PART_SIZE, numel))
 
-    def _batch_tasks(self, kind: _BatchKind, indices: list[int]) -> Iterator[_Task]:
-        """Divide a batch among tasks, which each fill some of its rows. The last makes all the records."""
-        items = [self._items[index] for index in indices]
-        rows = Rows.for_tensors(kind.dtype, kind.detailed, len(items))
+    def _batch_tasks(self, kind: _BatchKind, indices: np.ndarray) -> Iterator[_Task]:
+        """Divide a batch among tasks, which each fill some of its rows. The last finishes them all."""
+        rows = Rows.for_tensors(kind.dtype, kind.detailed, len(indices))
 
-        def make_records() -> dict[int, Result]:
-            return dict(zip(indices, rows.records([item.header for item in items]), strict=True))
+        def finish() -> None:
+            self._fill(indices, rows.fields(kind.keeps_arrays))
 
-        tensors: list[Tensor] = []
-        size = 0
-        wanted_size = self._task_size()
-        for row, item in enumerate(items):
-            tensors.append(item.tensor)
-            size += item.tensor.numel
-            is_last = row == len(items) - 1
-            if is_last or size >= wanted_size:
-                first_row = row + 1 - len(tensors)
-                finish = make_records if is_last else None
-                yield functools.partial(self._scan_whole, kind, tensors, rows, first_row, finish)
-                self._values_left -= size
-                tensors = []
-                size = 0
-                wanted_size = self._task_size()
+        values_before = np.append(0, self._items.rows["size"][indices].cumsum())
+        start = 0
+        while start < len(indices):
+            stop = min(
+                int(values_before.searchsorted(values_before[start] + self._task_size())), len(indices)
+            )
+            is_last = stop == len(indices)
+            yield functools.partial(
+                self._scan_whole, kind, indices[start:stop], rows, start, finish if is_last else None
+            )
+            self._values_left -= int(values_before[stop] - values_before[start])
+            start = stop
+
+    def _fill(self, indices: np.ndarray, found: Fields) -> None:
+        for name, column in found.items():
+            self.fields[name][indices] = column
 
     def _task_size(self) -> int:
         """Tasks shrink as fewer values are left, so that the threads all finish at about the same time."""
@@ -211,13 +207,14 @@ class _Scheduler:
         return min(max(half_of_a_share, CHUNK), _MAX_TASK_SIZE)
 
     def _scan_whole(
-        self, kind: _BatchKind, tensors: list[Tensor], rows: Rows, first_row: int, finish: _Finish | None
+        self, kind: _BatchKind, indices: np.ndarray, rows: Rows, first_row: int, finish: _Finish | None
     ) -> _TaskOutcome:
         backend = backends.chooser.current()
         work = self._buffers.work()
-        sizes = [tensor.numel for tensor in tensors]
+        sizes = self._items.rows["size"][indices]
+        tensors = map(self._items.tensor, indices.tolist())
         if kind.has_address:
-            addresses = [tensor.address for tensor in tensors]
+            addresses = self._items.rows["address"][indices]
             rows.add(backend, work, runs_of_whole_tensors(addresses, sizes, first_row))
         elif kind.is_tiny:
             scratch = self._buffers.scratch
@@ -229,15 +226,15 @@ class _Scheduler:
             for row, tensor in enumerate(tensors, first_row):
                 for position, raw in self._read_chunks(tensor, 0, tensor.numel):
                     rows.add(backend, work, single_run(raw, position, row, tensor.numel))
-        return _TaskOutcome(sum(sizes), finish)
+        return _TaskOutcome(int(sizes.sum()), finish)
 
     def _scan_part(self, index: int, start: int, stop: int) -> _TaskOutcome:
-        item = self._items[index]
+        tensor = self._items.tensor(index)
         backend = backends.chooser.current()
         work = self._buffers.work()
-        rows = Rows.for_part(item.tensor.dtype, item.detailed)
-        for position, raw in self._read_chunks(item.tensor, start, stop):
-            for runs in runs_of_part(item.tensor, position, raw, stop - start):
+        rows = Rows.for_part(tensor.dtype, self._items.rows["detailed"].item(index))
+        for position, raw in self._read_chunks(tensor, start, stop):
+            for runs in runs_of_part(tensor, position, raw, stop - start):
                 rows.add(backend, work, runs)
         finish = functools.partial(self._finish_part, index, stop, rows.tally(work))
         return _TaskOutcome(stop - start, finish)
@@ -251,16 +248,17 @@ class _Scheduler:
             raw = tensor.read(position, min(step, stop - position), self._buffers.scratch)
             yield position, np.ascontiguousarray(raw)
 
-    def _finish_part(self, index: int, stop: int, tally: Tally) -> dict[int, Result]:
+    def _finish_part(self, index: int, stop: int, tally: Tally) -> None:
         """Take in the part that ends at `stop`. Only the tensor's last part gives a result."""
-        item = self._items[index]
+        item = self._items.rows[index]
         self._parts.append(tally)
-        if stop < item.tensor.numel:
+        if stop < item["size"]:
             if len(self._parts) == _PARTS_PER_MERGE:
                 self._parts = [Tally.merged(self._parts)]
-            return {}
+            return
         whole = Tally.merged(self._parts)
         self._parts = []
-        if item.tensor.shard:
-            return {index: whole}
-        return {index: whole.finish(item.header)}
+        if item["is_shard"]:
+            self.tallies[index] = whole
+        else:
+            self._fill(np.array([index]), whole.fields(item["keeps_arrays"]))

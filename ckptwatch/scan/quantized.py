@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.quantized.layer import DecodedLayer, QuantizedLayer
-from ckptwatch.scan.engine import Item, Result, scan
+from ckptwatch.scan.engine import Scanned, scan, scan_columns
+from ckptwatch.scan.inventory import Inventory
+from ckptwatch.scan.items import Item
 from ckptwatch.schema.snapshot import Quantization
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.util.progress import Meter
@@ -26,18 +28,18 @@ class KnownLayers:
         self._known: dict[Hashable, tuple[TensorStats, str | None]] = {}
         """Each layer's statistics and its fault."""
 
-    def scan(self, items: Sequence[Item], threads: int | None, meter: Meter | None) -> list[Result]:
-        """The same as `engine.scan`, from memory where that has the answer."""
+    def scan(self, inventory: Inventory, threads: int | None, meter: Meter | None) -> Scanned:
+        """The same as `scan_columns`, from memory where that has the answer."""
         layers = {}
-        for index, item in enumerate(items):
-            layer = item.tensor
+        for index, layer in enumerate((*inventory.weights.values(), *inventory.others.values())):
             if not isinstance(layer, DecodedLayer) or layer.unreadable:
                 continue
             if not any(part.shard for part in layer.inputs.values()):
                 layers[index] = layer
         if not layers:
-            return scan(items, threads, meter)
+            return scan_columns(inventory.columns(), threads, meter)
 
+        items = inventory.items
         keys: dict[int, Hashable] = {}
         for index, digests in zip(layers, _digests_of(list(layers.values()), threads, meter), strict=True):
             keys[index] = (items[index].detailed, layers[index].recipe, digests)
@@ -53,7 +55,7 @@ class KnownLayers:
             assert isinstance(result, TensorStats)  # Only a shard gives anything else.
             known[key] = (result, layers[index].defect)
         self._known = known
-        return [results[index] for index in range(len(items))]
+        return Scanned.of(items, [results[index] for index in range(len(items))])
 
 
 def _digests_of(layers: list[DecodedLayer], threads: int | None, meter: Meter | None) -> list[Hashable]:

@@ -7,7 +7,7 @@ the row that the values count towards, and how many values that row gets in all.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -27,10 +27,10 @@ def single_run(raw: np.ndarray, position: int, row: int, row_size: int) -> Runs:
     return [(address_of(raw), len(raw), position, row, row_size)]
 
 
-def runs_of_whole_tensors(addresses: Sequence[int] | np.ndarray, sizes: list[int], first_row: int) -> Runs:
+def runs_of_whole_tensors(addresses: np.ndarray, sizes: np.ndarray, first_row: int) -> Runs:
     """One run for each tensor, which counts towards a row of its own."""
-    positions = [0] * len(sizes)
-    rows = range(first_row, first_row + len(sizes))
+    positions = np.zeros_like(sizes)
+    rows = np.arange(first_row, first_row + len(sizes))
     return np.array([addresses, sizes, positions, rows, sizes], np.int64).T
 
 

@@ -6,67 +6,51 @@ These are two steps, `measure` and `snapshot_of`, so that ranks can exchange the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.base import scalar
-from ckptwatch.checkpoint.flat import Node
+from ckptwatch.checkpoint.flat import unique_name
+from ckptwatch.checkpoint.host_state import COUNTER, HostState
 from ckptwatch.checkpoint.tensors.base import ties_among
-from ckptwatch.checkpoint.tensors.wrapper import replicas_among, with_wrappers_opened
 from ckptwatch.scan import training_facts
-from ckptwatch.scan.engine import Item, Result, scan
+from ckptwatch.scan.engine import Result, Scanned, scan_columns
 from ckptwatch.scan.hyperparameters import hyperparameters_of
+from ckptwatch.scan.inventory import Inventory, Place
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.quantized import KnownLayers, describe_undecoded, quantization_of
 from ckptwatch.scan.schedules import setup_of
 from ckptwatch.scan.spectra import spectrum
 from ckptwatch.scan.tally import Header, Tally
-from ckptwatch.schema.snapshot import Damage, OptimizerState, Snapshot, Spectrum
+from ckptwatch.schema.columns import StatsColumns
+from ckptwatch.schema.snapshot import Damage, Snapshot, Spectrum
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import OptimizerTable, StatsTable
 from ckptwatch.util.errors import DamagedCheckpointError
 from ckptwatch.util.progress import Meter
 from ckptwatch.util.text import listing
 
-Place = tuple[int, Hashable, str]
-"""Identifies a tensor of a checkpoint, alike on every rank. It has one of three forms:
-
-- `(WEIGHTS, None, name)` for a tensor of the chosen weights,
-- `(OTHERS, key, name)` for one of a further set of weights, or with no key for a replica,
-- `(number of the optimizer, key of the parameter, slot)` for optimizer state.
-"""
 Results = dict[Place, Result]
-
-WEIGHTS = -1
-OTHERS = -2
+"""What one process has found, in a form that can be sent to another."""
 
 
-def items_of(checkpoint: Checkpoint, arrays: bool = True) -> dict[Place, Item]:
-    """Every tensor that is to be scanned. Only the chosen weights are scanned in detail."""
-    items: dict[Place, Item] = {}
-    for name, tensor in with_wrappers_opened(checkpoint.tensors).items():
-        items[WEIGHTS, None, name] = Item(name, tensor, keeps_arrays=arrays)
-    for name, tensor in replicas_among(checkpoint.tensors).items():
-        items[OTHERS, None, name] = Item(name, tensor, detailed=False)
-    for key, tensors in checkpoint.others.items():
-        for name, tensor in {**with_wrappers_opened(tensors), **replicas_among(tensors)}.items():
-            items[OTHERS, key, name] = Item(f"{key}.{name}", tensor, detailed=False)
-    for number, optimizer in enumerate(checkpoint.optimizers):
-        for key, slots in optimizer.state.items():
-            for slot, tensor in _tensor_slots(slots).items():
-                items[number, key, slot] = Item(slot, tensor, detailed=False)
-    return items
+class Measurement(NamedTuple):
+    """A checkpoint's tensors, and what a scan has found in them."""
 
+    inventory: Inventory
+    scanned: Scanned
 
-def _tensor_slots(slots: dict[str, Node]) -> Mapping[str, Tensor]:
-    """The tensors of one parameter's optimizer state. The step counter is read as a number instead."""
-    tensors = {}
-    is_plain = True
-    for slot, value in slots.items():
-        if slot != "step" and isinstance(value, Tensor):
-            tensors[slot] = value
-            is_plain = is_plain and not value.parts and not value.replicas
-    if is_plain:
-        return tensors
-    return {**with_wrappers_opened(tensors), **replicas_among(tensors)}
+    @classmethod
+    def combined(cls, inventory: Inventory, parts: Sequence[Results]) -> Measurement:
+        """Put the results of all processes together."""
+        records = []
+        for place, item in zip(inventory.places(), inventory.items, strict=True):
+            records.append(_combined(item, [results[place] for results in parts if place in results]))
+        return cls(inventory, Scanned(StatsColumns.of(records), {}))
+
+    def results(self) -> Results:
+        return dict(zip(self.inventory.places(), self.scanned.results(), strict=True))
 
 
 def measure(
@@ -75,37 +59,41 @@ def measure(
     meter: Meter | None = None,
     known: KnownLayers | None = None,
     arrays: bool = True,
-) -> Results:
+) -> Measurement:
     """Scan every tensor that this process holds.
 
     With `known`, a frozen layer is not decoded again. Without `arrays`, no fingerprint or histogram is kept.
     """
-    items = items_of(checkpoint, arrays)
-    scan_items = known.scan if known else scan
-    return dict(zip(items, scan_items(list(items.values()), threads, meter), strict=True))
+    inventory = Inventory(checkpoint, arrays)
+    if known:
+        return Measurement(inventory, known.scan(inventory, threads, meter))
+    return Measurement(inventory, scan_columns(inventory.columns(), threads, meter))
 
 
-def snapshot_of(checkpoint: Checkpoint, parts: Sequence[Results], spectra: bool = False) -> Snapshot:
-    """Make the snapshot from each process's results. With `spectra`, matrices are read again for theirs."""
-    items = items_of(checkpoint)
-    weights: dict[str, TensorStats] = {}
-    other_weights: dict[str, TensorStats] = {}
-    slots: dict[tuple[int, Hashable], dict[str, TensorStats]] = defaultdict(dict)
-    for place, item in items.items():
-        section, key, _ = place
-        stats = parts[0].get(place) if len(parts) == 1 else None
-        if not isinstance(stats, TensorStats):
-            stats = _combined(item, [results[place] for results in parts if place in results])
-        if section == WEIGHTS:
-            weights[item.name] = stats
-        elif section == OTHERS:
-            other_weights[item.name] = stats
-        else:
-            slots[section, key][item.name] = stats
+def snapshot_of(measurement: Measurement, others: Sequence[Results] = (), spectra: bool = False) -> Snapshot:
+    """Make the snapshot.
 
-    tensors = with_wrappers_opened(checkpoint.tensors)
-    not_checked = [*checkpoint.contents.unread, *_unread_remarks(items.values())]
-    if spectra and any(tensor.shard for tensor in tensors.values()):
+    Args:
+        measurement: What this process has found.
+        others: What the other processes have found, if they hold shards of the tensors.
+        spectra: Whether to read the matrices again, for their largest singular values.
+    """
+    inventory = measurement.inventory
+    checkpoint = inventory.checkpoint
+    if others or measurement.scanned.tallies:
+        measurement = Measurement.combined(inventory, [measurement.results(), *others])
+    columns = measurement.scanned.columns
+    first_other = len(inventory.weights)
+    first_slot = first_other + len(inventory.others)
+    weights = StatsTable(list(inventory.weights), columns.take(slice(first_other)))
+    # These are copied, or they would keep the weights' arrays alive once the snapshot has dropped them.
+    other_columns = columns.take(slice(first_other, first_slot)).without_arrays()
+    slot_columns = columns.take(slice(first_slot, None)).without_arrays()
+
+    not_checked = list(checkpoint.contents.unread)
+    if not columns.scanned.all():
+        not_checked += _unread_remarks(inventory.items)
+    if spectra and any(tensor.shard for tensor in inventory.weights.values()):
         not_checked.append(
             "ckptwatch could not measure the spectra of sharded matrices, because no rank holds them whole."
         )
@@ -113,15 +101,15 @@ def snapshot_of(checkpoint: Checkpoint, parts: Sequence[Results], spectra: bool 
         step=checkpoint.step,
         epoch=checkpoint.epoch,
         tensors=weights,
-        ties=ties_among(tensors),
-        other_weights=other_weights,
+        ties=ties_among(inventory.weights),
+        other_weights=StatsTable(list(inventory.others), other_columns),
         # Lightning's weight averaging saves the average as the weights, and the trained ones under this key.
         averaged="current_model_state" in checkpoint.others,
         groups=training_facts.groups(checkpoint),
-        optimizer_state=_optimizer_state(checkpoint, slots),
+        optimizer_state=_optimizer_state(inventory, slot_columns) if checkpoint.optimizers else None,
         metrics=training_facts.metrics(checkpoint),
         progress=training_facts.progress(checkpoint),
-        spectra=_spectra(tensors, weights) if spectra else {},
+        spectra=_spectra(inventory.weights, weights) if spectra else {},
         damage=damage_records(checkpoint.contents.damage),
         quantized=quantization_of(checkpoint),
         undecoded=describe_undecoded(checkpoint),
@@ -158,25 +146,25 @@ def _combined(item: Item, results: list[Result]) -> TensorStats:
     return TensorStats(*item.header)
 
 
-def _optimizer_state(
-    checkpoint: Checkpoint, scanned_slots: dict[tuple[int, Hashable], dict[str, TensorStats]]
-) -> dict[str, OptimizerState] | None:
-    """The state by each parameter's name. `scanned_slots` goes by the optimizer's number and its key."""
-    if not checkpoint.optimizers:
-        return None
-    states: dict[str, OptimizerState] = {}
-    for number, optimizer in enumerate(checkpoint.optimizers):
+def _optimizer_state(inventory: Inventory, slots: StatsColumns) -> OptimizerTable:
+    """The state by each parameter's name."""
+    groups: dict[str, str | None] = {}
+    steps: list[float | None] = []
+    for number, optimizer in enumerate(inventory.checkpoint.optimizers):
         owners = training_facts.owners(optimizer, number)
-        for key, slots in optimizer.state.items():
+        for key in optimizer.state:
             name, group = owners.get(key) or (training_facts.fallback_name(key, number), None)
-            if name in states:  # Two optimizers share the parameter.
-                name = f"{name} (optimizer {number})"
-            step = scalar(slots.get("step"))
-            states[name] = OptimizerState(group, step, scanned_slots.get((number, key), {}))
-    return states
+            if name in groups:  # Two optimizers share the parameter.
+                name = unique_name(f"{name} (optimizer {number})", groups)
+            groups[name] = group
+        if isinstance(optimizer.state, HostState):
+            steps += optimizer.state.steps
+        else:
+            steps += [scalar(slots.get(COUNTER)) for slots in optimizer.state.values()]
+    return OptimizerTable(list(groups), list(groups.values()), steps, inventory.slot_counts(), slots)
 
 
-def _spectra(tensors: Mapping[str, Tensor], weights: dict[str, TensorStats]) -> dict[str, Spectrum]:
+def _spectra(tensors: Mapping[str, Tensor], weights: StatsTable) -> dict[str, Spectrum]:
     spectra = {}
     for name, stats in weights.items():
         tensor = tensors[name]

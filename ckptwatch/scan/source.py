@@ -49,11 +49,11 @@ def scan_source(
         on_open(checkpoint)
     try:
         if split and torchrun.world_size() > 1:
-            results, damage = torchrun.measure_together(checkpoint, meter)
+            measurement, damage = torchrun.measure_together(checkpoint, meter)
         else:
-            results = measure(checkpoint, meter=meter, known=known, arrays=arrays)
+            measurement = measure(checkpoint, meter=meter, known=known, arrays=arrays)
             damage = damage_records(checkpoint.verify())
-        snapshot = snapshot_of(checkpoint, [results], spectra)
+        snapshot = snapshot_of(measurement, spectra=spectra)
         snapshot = with_hidden_weights(snapshot, checkpoint, meter.silent() if meter else Meter())
     except DamagedCheckpointError as error:
         return checkpoint, Snapshot(checkpoint.step, checkpoint.epoch, damage=damage_records([error]))

@@ -1,4 +1,4 @@
-"""Call the kernel, merge the parts of a tensor, and turn the kernel's rows into finished records.
+"""Call the kernel, merge the parts of a tensor, and turn the kernel's rows into finished statistics.
 
 A row (`layout.ROW`) holds the counts, sums and extremes of one tensor, or of one part of a tensor.
 """
@@ -6,23 +6,20 @@ A row (`layout.ROW`) holds the counts, sums and extremes of one tensor, or of on
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ckptwatch.scan import backends, layout
 from ckptwatch.scan.layout import BLOCK, DETAIL, ROW, WORK
 from ckptwatch.scan.runs import Runs, address_of
+from ckptwatch.schema.columns import NO_COUNT, Fields, StatsColumns, blank_fields, objects
 from ckptwatch.schema.dtypes import DTYPES, DType
-from ckptwatch.schema.stats import TensorStats, stats_from_columns
-
-_Column = list[Any]
-"""One field of `TensorStats`, for each of several tensors."""
+from ckptwatch.schema.stats import TensorStats
 
 _ADDITIVE_FIELDS = ("added", "finite", "nan", "inf", "zeros", "digest")
 _COMPLEX_RUN_FACTORS = (1, 2, 2, 1, 2)
@@ -87,7 +84,7 @@ class Rows:
 
     @classmethod
     def for_tensors(cls, dtype: DType, detailed: bool, count: int) -> Rows:
-        """A row for each of `count` whole tensors. Get the results with `records`."""
+        """A row for each of `count` whole tensors. Get the results with `fields`."""
         return cls(dtype, detailed, count, np.empty(count, DETAIL) if detailed else None)
 
     @classmethod
@@ -109,8 +106,9 @@ class Rows:
             self._details_address,
         )
 
-    def records(self, headers: Sequence[Header]) -> list[TensorStats]:
-        return _records(self._dtype, self._rows, self._details, headers)
+    def fields(self, keeps_arrays: bool) -> Fields:
+        """What the scan has found, without the fields of a `Header`."""
+        return _fields_of(self._dtype, self._rows, self._details, keeps_arrays)
 
     def tally(self, work: np.ndarray) -> Tally:
         """The result for the part that has just been added, whose details are still in `work`."""
@@ -155,6 +153,10 @@ class Tally:
 
     def finish(self, header: Header) -> TensorStats:
         """The record of the tensor, which this tally must cover wholly."""
+        return replace(StatsColumns(blank_fields(1) | self.fields(True)).record(0), **header._asdict())
+
+    def fields(self, keeps_arrays: bool) -> Fields:
+        """The same as `Rows.fields`, for the one tensor that this tally covers wholly."""
         dtype = DTYPES[self.dtype]
         detail = None
         if self.sketch is not None:
@@ -167,7 +169,7 @@ class Tally:
                 self.patterns.shape[1],
                 address_of(detail),
             )
-        return _records(dtype, self.row, detail, [header])[0]
+        return _fields_of(dtype, self.row, detail, keeps_arrays)
 
 
 def _merged_patterns(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -210,52 +212,53 @@ def _merged_row(rows: np.ndarray) -> np.ndarray:
     return row
 
 
-def _records(
-    dtype: DType, rows: np.ndarray, details: np.ndarray | None, headers: Sequence[Header]
-) -> list[TensorStats]:
-    """A record for each row. This works column by column, because a model can have very many tensors."""
-    columns: dict[str, Sequence[object]] = dict(zip(Header._fields, zip(*headers, strict=True), strict=True))
-    need_finite_values = _extremes(dtype, rows) | _moments(rows)
-    for name in ("nan", "inf", "zeros"):
-        columns[name] = rows[name].tolist()
-    columns["digest"] = rows["digest"].astype(">u8").tobytes().hex(" ", 8).split()
-    columns["mantissa_bits"] = _mantissa_bits(dtype, rows)
+def _fields_of(dtype: DType, rows: np.ndarray, details: np.ndarray | None, keeps_arrays: bool) -> Fields:
+    fields = _extremes(dtype, rows) | _moments(rows)
     if details is not None:
-        need_finite_values["quantiles"] = list(map(tuple, details["quantiles"].tolist()))
-        need_finite_values["bulk_max"] = details["bulk"].tolist()
-        columns["sketch_unit"] = details["sketch_unit"].tolist()
-        columns["sketch"] = _sketches(details["sketch"], np.minimum(rows["added"], BLOCK))
-        columns["histogram"] = list(details["histogram"].copy())
-    for index in np.flatnonzero(rows["finite"] == 0).tolist():
-        for column in need_finite_values.values():
-            column[index] = None
-    return stats_from_columns(len(headers), {**columns, **need_finite_values})
+        fields["quantiles"] = details["quantiles"]
+        fields["bulk_max"] = details["bulk"]
+    has_no_finite_value = rows["finite"] == 0
+    for column in fields.values():
+        column[has_no_finite_value] = None  # Among floats, this becomes NaN.
+
+    for name in ("nan", "inf", "zeros"):
+        fields[name] = rows[name]
+    fields["digest"] = objects(rows["digest"].astype(">u8").tobytes().hex(" ", 8).split())
+    fields["mantissa_bits"] = _mantissa_bits(dtype, rows)
+    if details is not None:
+        fields["sketch_unit"] = details["sketch_unit"]
+    if details is not None and keeps_arrays:
+        fields["sketch"] = _sketches(details["sketch"], np.minimum(rows["added"], BLOCK))
+        fields["histogram"] = np.fromiter(details["histogram"].copy(), object, len(rows))
+    return fields
 
 
-def _sketches(padded: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    """Each fingerprint, cut to its size. They are copied all at once, since each copy gives up the GIL."""
-    pieces = [sketch[:size].data for sketch, size in zip(padded, sizes.tolist(), strict=True)]
-    packed = np.frombuffer(bytearray().join(pieces), np.float32)
-    bounds = [0, *np.cumsum(sizes).tolist()]
-    return [packed[start:stop] for start, stop in itertools.pairwise(bounds)]
+def _sketches(padded: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each fingerprint, cut to its size. Those of one size are copied at once."""
+    sketches = np.empty(len(sizes), object)
+    for size in set(sizes.tolist()):
+        rows = np.flatnonzero(sizes == size)
+        sketches[rows] = np.fromiter(padded[rows, :size], object, len(rows))
+    return sketches
 
 
-def _extremes(dtype: DType, rows: np.ndarray) -> dict[str, _Column]:
-    """The columns `min` and `max`."""
+def _extremes(dtype: DType, rows: np.ndarray) -> Fields:
+    """The columns `min` and `max`. Those of integers are integers, with all their 64 bits."""
     if dtype.kind == "float":
-        return {"min": rows["lowest"].tolist(), "max": rows["highest"].tolist()}
+        return {"min": rows["lowest"].astype(object), "max": rows["highest"].astype(object)}
     if dtype.bits < 64:
         return {
-            "min": rows["lowest"].astype(np.int64).tolist(),
-            "max": rows["highest"].astype(np.int64).tolist(),
+            "min": rows["lowest"].astype(np.int64).astype(object),
+            "max": rows["highest"].astype(np.int64).astype(object),
         }
     bias = 2**63 if dtype.name == "uint64" else 0  # The kernel shifts these into the signed range.
-    lowest = [value + bias for value in rows["lowest_integer"].tolist()]
-    highest = [value + bias for value in rows["highest_integer"].tolist()]
-    return {"min": lowest, "max": highest}
+    return {
+        "min": rows["lowest_integer"].astype(object) + bias,
+        "max": rows["highest_integer"].astype(object) + bias,
+    }
 
 
-def _moments(rows: np.ndarray) -> dict[str, _Column]:
+def _moments(rows: np.ndarray) -> Fields:
     """The columns `mean`, `std`, `abs_mean` and `l2`."""
     unit = rows["unit"]
     total = rows["total"]
@@ -264,20 +267,19 @@ def _moments(rows: np.ndarray) -> dict[str, _Column]:
         mean = rows["origin"] + total / count
         variance = np.maximum(rows["squares"] - total * total / count, 0) / count
         std = np.sqrt(variance)
-        abs_mean = rows["magnitudes"] / count
-        l2 = np.hypot(mean, std) * np.sqrt(count)
+        l2 = np.hypot(mean, std) * np.sqrt(count) * unit
         return {
-            "mean": (mean * unit).tolist(),
-            "std": (std * unit).tolist(),
-            "abs_mean": (abs_mean * unit).tolist(),
-            "l2": [value if value < math.inf else None for value in (l2 * unit).tolist()],
+            "mean": mean * unit,
+            "std": std * unit,
+            "abs_mean": rows["magnitudes"] / count * unit,
+            "l2": np.where(l2 < math.inf, l2, np.nan),
         }
 
 
-def _mantissa_bits(dtype: DType, rows: np.ndarray) -> _Column:
+def _mantissa_bits(dtype: DType, rows: np.ndarray) -> np.ndarray:
     if dtype.kind != "float":
-        return [None] * len(rows)
+        return np.full(len(rows), NO_COUNT)
     width = DTYPES["float64" if dtype.bits == 64 else "float32"].mantissa  # The kernel widens other floats.
     bits = rows["used_bits"] | 1 << width  # With the implicit leading bit, there is always a lowest one.
     trailing_zeros = np.frexp(bits & -bits)[1] - 1
-    return list((width - trailing_zeros).tolist())
+    return np.asarray(width - trailing_zeros)

@@ -11,8 +11,10 @@ import numpy as np
 from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.tensors.base import Scratch, Shard
 from ckptwatch.checkpoint.tensors.storage import Storage
-from ckptwatch.scan.engine import Item, scan
-from ckptwatch.scan.snapshots import Place, Results, damage_records, items_of
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.inventory import Inventory, Place
+from ckptwatch.scan.items import Item
+from ckptwatch.scan.snapshots import Measurement, Results, damage_records
 from ckptwatch.scan.tally import Tally
 from ckptwatch.schema.snapshot import Damage
 from ckptwatch.util.errors import CheckpointError, DamagedCheckpointError
@@ -33,11 +35,12 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def measure_together(checkpoint: Checkpoint, meter: Meter | None) -> tuple[Results, list[Damage]]:
+def measure_together(checkpoint: Checkpoint, meter: Meter | None) -> tuple[Measurement, list[Damage]]:
     """Each process scans an equal share of all the values. A failure on one is raised on all."""
+    inventory = Inventory(checkpoint)
     results: Results = {}
     damage: list[Damage] = []
-    for rank, outcome in enumerate(_outcomes_of_all_ranks(checkpoint, meter)):
+    for rank, outcome in enumerate(_outcomes_of_all_ranks(inventory, meter)):
         if isinstance(outcome, DamagedCheckpointError):
             raise DamagedCheckpointError(f"Rank {rank}: {outcome}")
         if isinstance(outcome, Exception):
@@ -48,17 +51,17 @@ def measure_together(checkpoint: Checkpoint, meter: Meter | None) -> tuple[Resul
                 result = Tally.merged([earlier, result])
             results[place] = result
         damage += outcome.damage
-    return results, damage
+    return Measurement.combined(inventory, [results]), damage
 
 
-def _outcomes_of_all_ranks(checkpoint: Checkpoint, meter: Meter | None) -> list[_RankOutcome | Exception]:
+def _outcomes_of_all_ranks(inventory: Inventory, meter: Meter | None) -> list[_RankOutcome | Exception]:
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
     try:
         outcome: _RankOutcome | Exception
         try:
-            outcome = _measure_share(checkpoint, dist.get_rank(), dist.get_world_size(), meter)
+            outcome = _measure_share(inventory, dist.get_rank(), dist.get_world_size(), meter)
         except Exception as error:  # The other ranks are waiting, so it is sent and not raised.
             outcome = error
         outcomes = [outcome] * dist.get_world_size()
@@ -68,9 +71,11 @@ def _outcomes_of_all_ranks(checkpoint: Checkpoint, meter: Meter | None) -> list[
         dist.destroy_process_group()
 
 
-def _measure_share(checkpoint: Checkpoint, rank: int, ranks: int, meter: Meter | None) -> _RankOutcome:
+def _measure_share(inventory: Inventory, rank: int, ranks: int, meter: Meter | None) -> _RankOutcome:
     """With all tensors laid end to end, scan this rank's range of them."""
-    items = {place: item for place, item in items_of(checkpoint).items() if not item.tensor.unreadable}
+    checkpoint = inventory.checkpoint
+    placed = zip(inventory.places(), inventory.items, strict=True)
+    items = {place: item for place, item in placed if not item.tensor.unreadable}
     share_size = sum(item.tensor.numel for item in items.values()) // ranks + 1
     share_start = rank * share_size
     share_stop = share_start + share_size

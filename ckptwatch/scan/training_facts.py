@@ -50,12 +50,13 @@ def owners(optimizer: Optimizer, number: int) -> dict[Hashable, tuple[str, str]]
         names = _as_list(group.get("param_names"))
         if len(names) != len(keys):
             names = [None] * len(keys)
+        group_key = f"{number}/{index}"
         for key, name in zip(keys, names, strict=True):
-            if not isinstance(key, int | str):
+            if not isinstance(key, (int, str)):
                 continue
             if not isinstance(name, str):
                 name = fallback_name(key, number)
-            found[key] = (name, f"{number}/{index}")
+            found[key] = (name, group_key)
     return found
 
 

@@ -7,18 +7,18 @@ names, so a field cannot be renamed, and a new one needs a default.
 from __future__ import annotations
 
 import functools
-import operator
-import zlib
-from collections.abc import Iterable
+import itertools
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ckptwatch.schema.columns import StatsColumns
+from ckptwatch.schema.columns import StatsColumns, objects
+from ckptwatch.schema.fingerprints import combined_fingerprint, distances
 from ckptwatch.schema.hidden_weights import HiddenWeights
 from ckptwatch.schema.setup import Setup
-from ckptwatch.schema.stats import SCALAR_FIELDS, SKETCH_SIZE, TensorStats, stats_from_columns
+from ckptwatch.schema.stats import TensorStats
 from ckptwatch.schema.steps import GradientRecord, StepSummary
+from ckptwatch.schema.tables import ABSENT, OptimizerTable, StatsTable, names_where
 from ckptwatch.util.names import leaf_of, plain_name
 
 # A file doesn't record which tensors are buffers, so there they are told by the last part of their name.
@@ -38,7 +38,7 @@ SettingValue = str | int | float | bool | None
 """A hyperparameter as a history stores it. A list is stored as its JSON text."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Parameter:
     """How a tensor is trained. Only the live model knows this, so a snapshot of a file has none."""
 
@@ -90,18 +90,6 @@ class Group:
     """What ckptwatch multiplies `lr` by during each step, after recoveries that had to lower the rate."""
     lost_passes: int | None = None
     """The number of steps in a row in which gradients were cleared between two backward passes."""
-
-
-@dataclass(frozen=True)
-class OptimizerState:
-    """What an optimizer holds for one parameter."""
-
-    group: str | None
-    """The parameter's group, as a key of `Snapshot.groups`."""
-    step: float | None
-    """The optimizer's own count of this parameter's updates, if it keeps one."""
-    slots: dict[str, TensorStats]
-    """The statistics of `exp_avg`, `momentum_buffer` and the like, without fingerprints and histograms."""
 
 
 @dataclass(frozen=True)
@@ -236,7 +224,7 @@ class Snapshot:
     """The training step, if the save records one."""
     epoch: int | None = None
     """The epoch, if the save records one."""
-    tensors: dict[str, TensorStats] = field(default_factory=dict)
+    tensors: StatsTable = field(default_factory=StatsTable.of)
     """The saved weights and buffers, under their `state_dict` names."""
     changes: dict[str, float] = field(default_factory=dict)
     """The estimated distance ‖now − baseline‖ of each tensor that can be compared with the baseline."""
@@ -244,7 +232,7 @@ class Snapshot:
     """The id of the save from which `changes` are measured."""
     ties: dict[str, str] = field(default_factory=dict)
     """Maps each further name of a tied tensor to its first name."""
-    other_weights: dict[str, TensorStats] = field(default_factory=dict)
+    other_weights: StatsTable = field(default_factory=StatsTable.of)
     """Further sets of weights in the file, named `key.name`, without fingerprints and histograms."""
     averaged: bool = False
     """Whether the tensors are a moving average rather than the weights that the optimizer works on."""
@@ -260,7 +248,7 @@ class Snapshot:
     """The names of the tensors that are known to be buffers."""
     groups: dict[str, Group] = field(default_factory=dict)
     """The optimizers' parameter groups. The key `0/1` is the first optimizer's second group."""
-    optimizer_state: dict[str, OptimizerState] | None = None
+    optimizer_state: OptimizerTable | None = None
     """Each parameter's optimizer state, by its name if that is known. It is None without an optimizer."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     """The logged metrics by name."""
@@ -297,73 +285,75 @@ class Snapshot:
     not_checked: list[str] = field(default_factory=list)
     """What the scan could not cover, as lines for the report."""
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        """A table may be given as a dict of its records."""
+        object.__setattr__(self, "tensors", StatsTable.of(self.tensors))
+        object.__setattr__(self, "other_weights", StatsTable.of(self.other_weights))
+        if self.optimizer_state is not None:
+            object.__setattr__(self, "optimizer_state", OptimizerTable.of(self.optimizer_state))
+
+    @property
     def scanned(self) -> bool:
         """Whether the values of at least one tensor were read."""
-        return any(stats.scanned for stats in self.tensors.values())
+        return bool(self.tensors.columns.scanned.any())
 
     @property
     def digests(self) -> dict[str, str | None]:
         """Each tensor's digest, which changes if any of its values does."""
-        return {name: stats.digest for name, stats in self.tensors.items()}
+        return dict(zip(self.tensors, self.tensors.columns["digest"].tolist(), strict=True))
 
     @functools.cached_property
-    def weights(self) -> dict[str, TensorStats]:
+    def weights(self) -> StatsTable:
         """The floating-point parameters that were scanned. A tied one appears under its first name only."""
-        weights = {}
-        for name, stats in self.tensors.items():
-            has_float_values = stats.scanned and stats.numel > 0 and stats.is_float
-            if has_float_values and name not in self.ties and not self.is_buffer(name):
-                weights[name] = stats
-        return weights
+        columns = self.tensors.columns
+        is_own_parameter = [name not in self.ties and not self.is_buffer(name) for name in self.tensors]
+        has_float_values = columns.scanned & (columns.numel > 0) & columns.is_float
+        return self.tensors.where(has_float_values & np.array(is_own_parameter, bool))
 
-    @functools.cached_property
-    def columns(self) -> StatsColumns:
-        """The statistics of `tensors` as arrays, in their order."""
-        return StatsColumns.of(list(self.tensors.values()))
-
-    @functools.cached_property
-    def weight_columns(self) -> StatsColumns:
-        """The statistics of `weights` as arrays, in their order."""
-        return self.columns.take(self.rows_of(self.weights))
-
-    def rows_of(self, names: Iterable[str]) -> np.ndarray:
-        """Find the row in `columns` of each tensor's `counterpart`, or -1 where there is none.
+    def rows_of(self, names: list[str]) -> np.ndarray:
+        """Find the row in `tensors.columns` of each tensor's `counterpart`, or -1 where there is none.
 
         Args:
             names: The tensors' names in this save or in another.
         """
-        rows = self._rows
-        return np.array([rows.get(name, -1) for name in self.counterparts(names)], np.intp)
+        rows = self.tensors.rows_of(names)
+        is_absent = rows == ABSENT
+        if is_absent.any():
+            renamed = [self.counterpart(name) or name for name in names_where(names, is_absent)]
+            rows[is_absent] = self.tensors.rows_of(renamed)
+        return rows
 
-    @functools.cached_property
-    def _rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self.tensors)}
+    def shared_with(self, table: StatsTable) -> tuple[StatsTable, StatsColumns]:
+        """Pick those of another save's tensors that have a `counterpart` here, and line those up with them.
+
+        Args:
+            table: The other save's tensors.
+        """
+        rows = self.rows_of(table.names)
+        return table.where(rows != ABSENT), self.tensors.columns.take(rows[rows != ABSENT])
+
+    def changes_of(self, names: list[str]) -> np.ndarray:
+        """Look up several tensors in `changes`, with NaN for one that is not there.
+
+        Args:
+            names: Keys of `tensors`.
+        """
+        return np.fromiter(map(self.changes.get, names, itertools.repeat(np.nan)), float, len(names))
 
     @functools.cached_property
     def fingerprint(self) -> np.ndarray | None:
-        """One fingerprint for all weights, or None if a weight has none.
-
-        It is the sum of their fingerprints. A hash of each weight's name rotates its fingerprint and picks
-        its sign, so that like changes in different tensors don't add up.
-        """
-        if not self.weights:
-            return None
-        total = np.zeros(2 * SKETCH_SIZE)
-        for name, stats in self.weights.items():
-            if stats.sketch is None:
-                return None
-            name_hash = zlib.crc32(plain_name(name).encode(errors="replace"))
-            start = name_hash % SKETCH_SIZE
-            sign = -1 if name_hash >> 31 else 1
-            values = np.multiply(stats.sketch, sign * stats.sketch_unit, dtype=np.float64)
-            total[start : start + len(values)] += values
-        return total[:SKETCH_SIZE] + total[SKETCH_SIZE:]
+        """One fingerprint for all weights, or None if a weight has none."""
+        return combined_fingerprint(self.weights)
 
     @functools.cached_property
     def group_keys(self) -> dict[str, str]:
         """The key in `groups` of each parameter that an optimizer holds."""
         return {name: each.group for name, each in (self.parameters or {}).items() if each.group}
+
+    @functools.cached_property
+    def groups_by_row(self) -> np.ndarray:
+        """The same for each of `tensors`, with an empty string for one that no optimizer holds."""
+        return objects([self.group_keys.get(name, "") for name in self.tensors])
 
     def is_buffer(self, name: str) -> bool:
         """Tell whether a tensor is a buffer. Without the live model, this is a guess from its name.
@@ -391,14 +381,6 @@ class Snapshot:
             return name
         return self._by_plain_name.get(plain_name(name))
 
-    def counterparts(self, names: Iterable[str]) -> list[str]:
-        """Find the `counterpart` of each of several tensors, or an empty string where there is none.
-
-        Args:
-            names: The tensors' names in another save.
-        """
-        return [name if name in self.tensors else self.counterpart(name) or "" for name in names]
-
     @functools.cached_property
     def _by_plain_name(self) -> dict[str, str]:
         return {plain_name(name): name for name in self.tensors}
@@ -412,18 +394,12 @@ class Snapshot:
         """
         if baseline is None:
             return replace(self, changes={}, baseline=baseline_id)
-        changes = {}
-        earlier_names = baseline.counterparts(self.tensors)
-        for (name, stats), earlier_name in zip(self.tensors.items(), earlier_names, strict=True):
-            if not earlier_name:
-                continue
-            distance = stats.distance(baseline.tensors[earlier_name])
-            if distance is not None:
-                changes[name] = distance
+        shared, old = baseline.shared_with(self.tensors)
+        moved = distances(shared.columns, old)
+        is_known = ~np.isnan(moved)
+        changes = dict(zip(names_where(shared.names, is_known), moved[is_known].tolist(), strict=True))
         return replace(self, changes=changes, baseline=baseline_id)
 
     def without_arrays(self) -> Snapshot:
         """Return a copy without the fingerprints and histograms, which take most of the memory."""
-        scalars = {name: map(operator.attrgetter(name), self.tensors.values()) for name in SCALAR_FIELDS}
-        records = stats_from_columns(len(self.tensors), scalars)
-        return replace(self, tensors=dict(zip(self.tensors, records, strict=True)))
+        return replace(self, tensors=StatsTable(self.tensors.names, self.tensors.columns.without_arrays()))

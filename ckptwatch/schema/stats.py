@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from collections import deque
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 
 import numpy as np
@@ -90,7 +87,7 @@ class TensorStats(Record):
     @property
     def is_matrix(self) -> bool:
         """Whether it extends along two axes or more, as a linear layer's or a convolution's weight does."""
-        return len(self.shape) > 1 and self.numel > max(self.shape)
+        return is_matrix_shape(self.shape)
 
     @property
     def rms(self) -> float:
@@ -172,14 +169,5 @@ SCALAR_FIELDS = tuple(each.name for each in fields(TensorStats) if each.name not
 _scalars_of = operator.attrgetter(*SCALAR_FIELDS)
 
 
-def stats_from_columns(count: int, columns: Mapping[str, Iterable[object]]) -> list[TensorStats]:
-    """Make `count` records from the values of each field. A field that is left out gets its default.
-
-    This fills one field at a time, which is three times as fast as calling a frozen class for each record.
-    """
-    records = list(map(object.__new__, itertools.repeat(TensorStats, count)))
-    for each in fields(TensorStats):
-        values = columns.get(each.name, itertools.repeat(each.default))
-        set_slot = vars(TensorStats)[each.name].__set__
-        deque(map(set_slot, records, values), maxlen=0)
-    return records
+def is_matrix_shape(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and math.prod(shape) > max(shape)

@@ -55,7 +55,7 @@ class InputScale:
     """In the first training batches."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class GradientRecord:
     """What one parameter's gradient was at the updates of its optimizer, since the job began."""
 

@@ -15,7 +15,8 @@ from ckptwatch.policy import Policy, PolicySource, load_policy
 from ckptwatch.rules import RULES
 from ckptwatch.rules.engine import judge
 from ckptwatch.rules.past import Past
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.source import scan_source
 from ckptwatch.schema.findings import Finding, Report, Verdict
 from ckptwatch.schema.records import Record
@@ -138,7 +139,7 @@ def inspect(
         assert isinstance(source, str | os.PathLike)  # Only a file can be too damaged to open.
         description = _describe_unopened(source)
     else:
-        stats = snapshot.tensors or _stats_from_headers(checkpoint)
+        stats = snapshot.tensors.copy() or _stats_from_headers(checkpoint)
         description = describe(checkpoint, hinted_kind, stats)
 
     listed = list(stats.values()) if tensors is None else _matching(stats, patterns)

@@ -5,7 +5,8 @@ import safetensors.torch
 import torch
 
 from ckptwatch.checkpoint import open_checkpoint
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.util.errors import CheckpointError, DamagedCheckpointError, FileChangedError
 from tests.checkpoint.support import assert_holds
 

@@ -4,7 +4,8 @@ import torch
 from benchmarks.gpu import device
 from benchmarks.gpu.device import DEVICE
 from ckptwatch.checkpoint.formats.live import wrap
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 
 
 def results(values):

@@ -14,7 +14,8 @@ from ckptwatch.checkpoint.formats import live
 from ckptwatch.policy import load_policy
 from ckptwatch.rules.engine import judge
 from ckptwatch.rules.past import Past
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.schema.findings import Report
 from ckptwatch.schema.snapshot import Snapshot
 

@@ -15,7 +15,8 @@ from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.checkpoint.base import scalar
 from ckptwatch.checkpoint.formats.live import wrap
 from ckptwatch.checkpoint.tensors.memory import DeviceTensor
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 
 
 def results(values):

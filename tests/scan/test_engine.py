@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.checkpoint.formats.live import wrap
 from ckptwatch.checkpoint.tensors.base import ArrayTensor, Shard
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.tally import Tally
 from ckptwatch.schema.stats import BINS, QUANTILES
 from ckptwatch.util.errors import CancelledError

@@ -13,7 +13,8 @@ SCRIPT = """
 import sys, threading, numpy as np, ckptwatch
 from ckptwatch.checkpoint.tensors.base import ArrayTensor
 from ckptwatch.scan import backends
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 
 def report():
     values = np.arange(40_000) % 251 - 125

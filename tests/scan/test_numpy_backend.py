@@ -7,7 +7,8 @@ import pytest
 
 from ckptwatch.checkpoint.tensors.base import ArrayTensor, Shard
 from ckptwatch.scan import backends
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.tally import Tally
 from ckptwatch.schema.dtypes import DTYPES
 

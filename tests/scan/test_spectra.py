@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from ckptwatch.checkpoint.formats.live import wrap
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.scan.spectra import spectrum
 
 MATRICES = {

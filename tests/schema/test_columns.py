@@ -30,7 +30,7 @@ def snapshot(state):
 @pytest.mark.parametrize("name", ["numel", "non_finite", "zeros", "rms", "norm", "is_matrix"])
 def test_a_column_says_what_the_records_say(snapshot, name):
     expected = [getattr(stats, name) or 0 for stats in snapshot.tensors.values()]
-    assert getattr(snapshot.columns, name).tolist() == pytest.approx(expected, rel=1e-15)
+    assert getattr(snapshot.tensors.columns, name).tolist() == pytest.approx(expected, rel=1e-15)
 
 
 def test_rows_are_found_under_a_compiled_name(snapshot):
@@ -40,7 +40,7 @@ def test_rows_are_found_under_a_compiled_name(snapshot):
 @pytest.mark.parametrize("limit", [0.25, 1.0, 10.0])
 def test_the_share_within_a_limit_is_near_the_true_one(state, snapshot, limit):
     names = ["matrix", "column", "constant"]
-    shares = snapshot.columns.take(snapshot.rows_of(names)).share_within(np.full(3, limit))
+    shares = snapshot.tensors.columns.take(snapshot.rows_of(names)).share_within(np.full(3, limit))
     true_shares = [(state[name].abs() < limit).double().mean().item() for name in names]
     assert shares.tolist() == pytest.approx(true_shares, abs=0.01)
 

@@ -18,7 +18,8 @@ from ckptwatch.activations.capture.measures import UnitAxisFinder, measure_gate,
 from ckptwatch.activations.capture.trees import Tree, is_broken, named_tensors
 from ckptwatch.checkpoint import compat
 from ckptwatch.checkpoint.formats import live
-from ckptwatch.scan.engine import Item, scan
+from ckptwatch.scan.engine import scan
+from ckptwatch.scan.items import Item
 from ckptwatch.schema.snapshot import Activation, Capture
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.util.text import listing

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from types import MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING
@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 from ckptwatch.checkpoint import compat
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.flat import Node
+from ckptwatch.checkpoint.host_state import HostState
 from ckptwatch.checkpoint.optimizers import is_optimizer
 from ckptwatch.checkpoint.pickles.rebuild import ModuleState
 from ckptwatch.checkpoint.tensors.base import META_REASON, NESTED_REASON, ArrayTensor, Shard, Tensor
 from ckptwatch.checkpoint.tensors.derived import QUANTIZED, FlippedTensor, QuantizedTensor
-from ckptwatch.checkpoint.tensors.memory import DeviceTensor, HostTensor, borrow, fetch_scalars
+from ckptwatch.checkpoint.tensors.memory import DeviceTensor, HostTensor, HostTensors, borrow, fetch_scalars
 from ckptwatch.checkpoint.tensors.sparse import SparseTensor
 from ckptwatch.checkpoint.tensors.wrapper import WrapperTensor
 from ckptwatch.schema.dtypes import DTYPES, DType, dtype_named
@@ -33,11 +34,12 @@ _MAX_DEPTH = 60
 """Containers that lie deeper are left out. Hyperparameters can refer to a whole program."""
 _MAX_WRAPPER_DEPTH = 4
 """Real wrappers are nested two deep. The limit ends the descent if some refer to each other."""
+_LONG = 16
 
 
-def read(source: object) -> Contents:
-    """Read a module, a `state_dict`, or a mapping that holds one."""
-    converter = _LiveConverter()
+def read(source: object, packs_state: bool = False) -> Contents:
+    """Read a module, a `state_dict`, or a mapping that holds one. See `open_checkpoint` for `packs_state`."""
+    converter = _LiveConverter(packs_state)
     if converter.is_module(source):
         return Contents("module", _module_state(source))
     if not isinstance(source, Mapping):
@@ -57,7 +59,8 @@ def _module_state(module: Node) -> ModuleState:
 class _LiveConverter:
     """Turns Python's containers into the tree that reading them from a file would give."""
 
-    def __init__(self) -> None:
+    def __init__(self, packs_state: bool = False) -> None:
+        self._packs_state = packs_state
         self._torch = sys.modules.get("torch")
         self._results: dict[int, Node] = {}
 
@@ -80,12 +83,24 @@ class _LiveConverter:
             if is_optimizer(node):
                 results[id(node)] = self._convert_optimizer(node, depth)
             elif isinstance(node, dict):
-                results[id(node)] = {key: self.convert(value, depth + 1) for key, value in node.items()}
+                results[id(node)] = dict(zip(node, self._convert_all(node.values(), depth + 1), strict=True))
             else:
-                results[id(node)] = [self.convert(item, depth + 1) for item in node]
+                results[id(node)] = self._convert_all(node, depth + 1)
         return results.get(id(node))
 
+    def _convert_all(self, members: Collection[Node], depth: int) -> list[Node]:
+        """A long container mostly holds one kind of thing, which is then converted at once."""
+        if len(members) >= _LONG:
+            if set(map(type, members)) <= {int, float, str}:
+                return list(members)
+            if self._torch is not None and (tensors := HostTensors.of(members)):
+                return list(tensors)
+        return [self.convert(member, depth) for member in members]
+
     def _convert_optimizer(self, saved: Node, depth: int) -> dict[Node, Node]:
+        may_pack = self._packs_state and self._torch and saved.keys() == {"state", "param_groups"}
+        if may_pack and (packed := HostState.of(saved["state"])):
+            return {"state": packed, "param_groups": self.convert(saved["param_groups"], depth + 1)}
         state_converter = _OptimizerStateConverter(fetch_scalars(_slots_of(saved)) if self._torch else {})
         converted = {}
         for key, value in saved.items():
@@ -230,9 +245,7 @@ def _dense(value: torch.Tensor, dtype: DType) -> Tensor:
     elif value.is_conj() or value.is_neg():
         return FlippedTensor(_borrowed(value, dtype), value.is_conj(), value.is_neg())
     elif value.is_contiguous():
-        tensor = HostTensor(shape, dtype, address, storage)
-        tensor.identity = (address, shape, dtype.name)
-        return tensor
+        return HostTensor(shape, dtype, address, storage)
     else:
         tensor = _borrowed(value, dtype)
     if address:  # Some accelerators give no address.

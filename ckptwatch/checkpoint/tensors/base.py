@@ -74,6 +74,8 @@ class Tensor:
     The base class itself stands for a tensor whose values cannot be read.
     """
 
+    unreadable: str | None = None
+    """Why the values cannot be read, as a clause that can follow "because". It is None if they can."""
     identity: Hashable = None
     """A key that is equal for tied tensors. None means that the tensor is tied to no other."""
     requires_grad: bool | None = None
@@ -103,7 +105,6 @@ class Tensor:
         self.stored_dtype = dtype
         """The type in which the values were saved. It differs from `dtype` for a quantized tensor."""
         self.unreadable = unreadable
-        """Why the values cannot be read, as a clause that can follow "because". It is None if they can."""
 
     @property
     def nbytes(self) -> int:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from ckptwatch.checkpoint.tensors.base import ArrayTensor, Box, Scratch, Shape, Tensor, split_into_boxes
 from ckptwatch.schema.dtypes import DType, dtype_named
@@ -45,8 +47,13 @@ class HostTensor(Tensor):
     """A contiguous CPU tensor. It makes an array only when it is read, as the scan goes by its address."""
 
     def __init__(self, shape: Shape, dtype: DType, address: int, storage: torch.UntypedStorage) -> None:
-        super().__init__(shape, dtype)
+        # A save makes one for each tensor, so this does without the work of the base class.
+        self.shape = shape
+        self.numel = math.prod(shape)
+        self.dtype = dtype
+        self.stored_dtype = dtype
         self.address = address
+        self.identity = (address, shape, dtype)
         self._storage = storage
 
     def read(self, start: int, count: int, scratch: Scratch) -> np.ndarray:
@@ -62,6 +69,50 @@ class HostTensor(Tensor):
 
     def _array(self, shape: Shape) -> np.ndarray:
         return np.asarray(_BorrowedMemory(self._storage, self.address, self.dtype, shape, None))
+
+
+@dataclass(frozen=True)
+class HostTensors:
+    """Many of those as columns. Most of a save is such tensors, and these are read with few questions."""
+
+    shapes: list[Shape]
+    sizes: list[int]
+    dtypes: list[DType]
+    addresses: Sequence[int]
+    storages: Sequence[torch.UntypedStorage]
+    """These keep the memory alive."""
+
+    @classmethod
+    def of(cls, values: Collection[Any]) -> HostTensors | None:
+        """None unless all are plain, contiguous CPU tensors that hold real numbers."""
+        import torch
+
+        if set(map(type, values)) != {torch.Tensor}:
+            return None
+        try:
+            rows = [
+                (each.dtype, each.shape, each.data_ptr(), each.untyped_storage())
+                for each in values
+                if each.is_cpu and each.is_contiguous() and not each.is_neg()
+            ]
+        except RuntimeError:  # A sparse or a nested tensor cannot answer all of that.
+            return None
+        if len(rows) < len(values):
+            return None
+        torch_dtypes, torch_shapes, addresses, storages = zip(*rows, strict=True)
+        known = {each: dtype_named(str(each)) for each in set(torch_dtypes)}
+        shapes = list(map(tuple, torch_shapes))
+        sizes = list(map(math.prod, shapes))
+        has_memory = all(sizes) and all(addresses) and all(map(torch.UntypedStorage.nbytes, storages))
+        if not has_memory or any(dtype.kind in ("opaque", "complex") for dtype in known.values()):
+            return None
+        return cls(shapes, sizes, list(map(known.__getitem__, torch_dtypes)), addresses, storages)
+
+    def __getitem__(self, row: int) -> HostTensor:
+        return HostTensor(self.shapes[row], self.dtypes[row], self.addresses[row], self.storages[row])
+
+    def __iter__(self) -> Iterator[HostTensor]:
+        return map(HostTensor, self.shapes, self.dtypes, self.addresses, self.storages)
 
 
 class DeviceTensor(Tensor):

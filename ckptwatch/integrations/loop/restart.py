@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptwatch.history import History, find_runs
+from ckptwatch.monitor.parts import ModelParts
 from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.monitor.replicas import is_shard
 from ckptwatch.monitor.request import LiveModel
 from ckptwatch.monitor.restored import scan_live
 from ckptwatch.monitor.resume import Resume
-from ckptwatch.monitor.tracker import name_finder, renormed_weights, state_from
+from ckptwatch.monitor.tracker import state_from
+from ckptwatch.monitor.training_state import name_finder
 from ckptwatch.schema.findings import SavedFile
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.util.errors import HistoryError
@@ -41,7 +43,7 @@ def find_restart(model: LiveModel, root: str, run: str | None, ranks: Ranks) -> 
         ranks: The processes that hold the model.
     """
     # The first forward pass may have run, so what it changes is left out: buffers and renormed weights.
-    renormed = renormed_weights(model.module)
+    renormed = ModelParts(model.module).renormed
     named = model.module.named_parameters(remove_duplicate=False)
     parameters = {name: parameter for name, parameter in named if id(parameter) not in renormed}
     runs = []

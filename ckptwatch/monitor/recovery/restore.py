@@ -21,7 +21,7 @@ from ckptwatch.monitor.recovery.copying import copy_into, require_copyable
 from ckptwatch.monitor.recovery.trainee import AveragedWeights
 from ckptwatch.monitor.replicas import is_shard
 from ckptwatch.monitor.request import LiveModel
-from ckptwatch.monitor.tracker import name_finder
+from ckptwatch.monitor.training_state import name_finder
 from ckptwatch.util.errors import CheckpointError
 
 if TYPE_CHECKING:

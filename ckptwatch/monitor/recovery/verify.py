@@ -14,7 +14,7 @@ def require_as_recorded(checkpoint: Checkpoint, recorded: Snapshot) -> None:
 
     A snapshot that has been thinned out has none. Then only the format's own checksums protect the values.
     """
-    found = snapshot_of(checkpoint, [measure(checkpoint)])
+    found = snapshot_of(measure(checkpoint))
     # The ranks' buffers may differ, and a distributed checkpoint takes each from whichever rank it likes.
     arbitrary = recorded.buffers if checkpoint.contents.format == "torch-distributed" else frozenset()
     changed = []
@@ -30,6 +30,6 @@ def require_as_recorded(checkpoint: Checkpoint, recorded: Snapshot) -> None:
         raise CheckpointError(f"It no longer holds the values that were saved in {listing(changed)}.")
 
 
-def _optimizer_digests(snapshot: Snapshot) -> set[str | None]:
-    states = (snapshot.optimizer_state or {}).values()
-    return {stats.digest for state in states for stats in state.slots.values() if stats.scanned}
+def _optimizer_digests(snapshot: Snapshot) -> set[str]:
+    states = snapshot.optimizer_state
+    return set(filter(None, states.slots["digest"].tolist())) if states else set()

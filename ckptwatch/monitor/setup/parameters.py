@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -138,6 +139,9 @@ class OptimizerMembers:
         if idle:
             named = module.named_parameters()
             self._orphans = [name for name, each in named if each.grad is not None and id(each) not in counts]
+
+    def trained_ids(self) -> set[int]:
+        return set(map(id, itertools.chain.from_iterable(self.trained.values())))
 
     def needs_second_look(self, number: int) -> bool:
         """Whether the latest look was the first to find idle tensors that are not the model's."""

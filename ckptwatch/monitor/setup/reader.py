@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch.optim import Optimizer
 
+from ckptwatch.monitor.parts import ModelParts, without_ties
 from ckptwatch.monitor.replicas import is_shard
 from ckptwatch.monitor.request import LiveModel
 from ckptwatch.monitor.setup import compat, losses, resumes, saves, schedules, settings
@@ -133,16 +134,20 @@ class SetupReader:
             if count == _FIRST_STEPS:
                 self._check_resumed_averages()
 
-    def read(self, model: LiveModel, saved: Mapping[str, object] | None = None) -> Setup:
+    def read(
+        self, model: LiveModel, saved: Mapping[str, object] | None = None, parts: ModelParts | None = None
+    ) -> Setup:
         """The facts so far. This waits for the device.
 
         Args:
             model: The model as it is now.
             saved: What is being written, if this is for a save. Otherwise the latest save's facts stand.
+            parts: Those of the model, if the caller has them already.
         """
+        parts = parts or ModelParts(model.module)
         self._model = model
         self._steps_at_read = self._steps.copy()
-        trained = self._trained_parameters() if self._is_whole else {}
+        trained = self._trained_parameters(parts) if self._is_whole else {}
         if trained:
             self._shadows.search(model, trained, self._rounds)
         if trained and saved is not None:
@@ -150,7 +155,7 @@ class SetupReader:
         averages = self._shadows.read(model, trained)
         discontinuities = self._discontinuities
         if saved is not None:
-            self._read_save(saves.SavedContent(saved), trained, averages)
+            self._read_save(saves.SavedContent(saved), parts, trained, averages)
             if self._rounds >= _FIRST_STEPS:
                 self._discontinuities = None
         return Setup(
@@ -160,7 +165,7 @@ class SetupReader:
             classes=next(iter(self._class_counts)) if len(self._class_counts) == 1 else None,
             settings=[*dict.fromkeys(settings.of_optimizers(model.optimizers)), *self._layer_settings],
             reseeded_epochs=self.randomness.repeated_epochs,
-            untied=saves.untied_pairs(model.module) if self._is_whole else [],
+            untied=saves.untied_pairs(parts) if self._is_whole else [],
             omissions=self._omissions,
             refusal=self._refusal,
             plan=model.plan,
@@ -208,13 +213,17 @@ class SetupReader:
             lost = resumes.lost_averages(averages, held_tensors(self._model), self._model.module)
             self._discontinuities = replace(self._discontinuities, averages=lost)
 
-    def _trained_parameters(self) -> dict[str, torch.Tensor]:
+    def _trained_parameters(self, parts: ModelParts) -> dict[str, torch.Tensor]:
         """The model's parameters that an optimizer had gradients for, by name."""
-        ids = {id(member) for members in self._members.trained.values() for member in members}
-        return {name: each for name, each in self._model.module.named_parameters() if id(each) in ids}
+        ids = self._members.trained_ids()
+        return {name: each for name, each in without_ties(parts.parameters).items() if id(each) in ids}
 
     def _read_save(
-        self, content: saves.SavedContent, trained: dict[str, torch.Tensor], averages: list[Average]
+        self,
+        content: saves.SavedContent,
+        parts: ModelParts,
+        trained: dict[str, torch.Tensor],
+        averages: list[Average],
     ) -> None:
         model = self._model
         self._refusal = None
@@ -228,9 +237,8 @@ class SetupReader:
         hidden = self._hidden_trained(trained)
         running = self._running_state.candidates()
         shadows = self._shadows.matrices([average.name for average in averages if average.is_continuous])
-        module = model.module
-        everything = {**running, **shadows, **hidden, **dict(module.named_parameters())}
-        absent = set(content.lacks({**everything, **dict(module.named_buffers())}))
+        everything = {**running, **shadows, **hidden, **without_ties(parts.parameters)}
+        absent = set(content.lacks(everything | without_ties(parts.buffers)))
         absent_ids = {id(tensor) for name, tensor in everything.items() if name in absent}
         # One file for each network and its optimizer is a usual way to save a GAN.
         whole_networks = [
@@ -253,8 +261,7 @@ class SetupReader:
 
     def _hidden_trained(self, trained: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """What an optimizer trains in the model's plain attributes, such as the layers in a list."""
-        ids = {id(member) for members in self._members.trained.values() for member in members}
-        ids -= set(map(id, trained.values()))
+        ids = self._members.trained_ids() - set(map(id, trained.values()))
         if not ids:
             return {}
         ids &= self._loss_parameters.ids()  # The loss never reads an optimizer's master weights.

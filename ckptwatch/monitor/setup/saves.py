@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from ckptwatch.checkpoint.optimizers import is_optimizer
+from ckptwatch.monitor.parts import ModelParts
 from ckptwatch.monitor.setup import compat
 from ckptwatch.monitor.setup.tensors import is_plain
 from ckptwatch.util.names import plain_name
@@ -39,8 +42,10 @@ class SavedContent:
 
     def has_name(self, name: str) -> bool:
         """Whether a tensor is saved under the name that it has in the live model."""
+        if name in self._keys:
+            return True
         plain = plain_name(name)
-        return plain in self._keys or f"module.{plain}" in self._keys
+        return plain in self._plain_keys or f"module.{plain}" in self._plain_keys
 
     def lacks(self, live: Mapping[str, torch.Tensor]) -> list[str]:
         """The names of the live tensors that nothing in the save can stand for.
@@ -67,10 +72,12 @@ class SavedContent:
         spare_values = sum(size for size in unknown_sizes if size not in matched_sizes)
         return [name for name, size in sizes.items() if size not in matched_sizes and size > spare_values]
 
+    @functools.cached_property
+    def _plain_keys(self) -> set[str]:
+        return set(map(plain_name, self._keys))
+
     def _visit(self, value: Any, place: str, depth: int, in_optimizer: bool) -> None:
         kind = type(value)
-        if issubclass(kind, torch.Tensor) and not in_optimizer:
-            self.tensors[place] = value
         if kind in _SCALARS or issubclass(kind, _LOADABLE_VALUES) or id(value) in self._seen:
             return
         self._seen.add(id(value))
@@ -82,15 +89,29 @@ class SavedContent:
         if is_optimizer(value):
             self.optimizers += 1
             in_optimizer = True
-        for key, member in _members(value) if depth < _MAX_DEPTH else ():
-            if type(member) in _SCALARS or (in_optimizer and type(member) is torch.Tensor):
+        if depth == _MAX_DEPTH or (in_optimizer and _holds_only_slots(value)):
+            return
+        for key, member in _members(value):
+            if type(member) in _SCALARS:
                 continue
-            if isinstance(key, str) and issubclass(type(member), torch.Tensor) and not in_optimizer:
-                self._keys.add(plain_name(key))
-            self._visit(member, f"{place}.{key}" if place else str(key), depth + 1, in_optimizer)
+            inner_place = f"{place}.{key}" if place else str(key)
+            if in_optimizer or not issubclass(type(member), torch.Tensor):
+                self._visit(member, inner_place, depth + 1, in_optimizer)
+                continue
+            self.tensors[inner_place] = member
+            if isinstance(key, str):
+                self._keys.add(key)
 
 
-def _members(value: Any) -> Iterator[tuple[object, object]]:
+def _holds_only_slots(value: Any) -> bool:
+    """Whether this is the state of an ordinary optimizer, whose thousands of dicts need no visit."""
+    if type(value) is not dict or set(map(type, value.values())) != {dict}:
+        return False
+    slots = itertools.chain.from_iterable(map(dict.values, value.values()))
+    return set(map(type, slots)) <= _SCALARS | {torch.Tensor}
+
+
+def _members(value: Any) -> Iterator[tuple[object, Any]]:
     kind = type(value)
     if issubclass(kind, nn.Module):
         yield from value.named_parameters()
@@ -113,10 +134,10 @@ def loads_without_restriction() -> bool:
     return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in _TRUE
 
 
-def untied_pairs(module: nn.Module) -> list[tuple[str, ...]]:
+def untied_pairs(parts: ModelParts) -> list[tuple[str, ...]]:
     """Each embedding and output layer that are trained apart, though their model's config says tied."""
     pairs = []
-    for part in module.modules():
+    for part in parts.modules:
         config = vars(part).get("config")
         if config is None or _setting(config, "tie_word_embeddings") is not True:
             continue
@@ -130,8 +151,7 @@ def untied_pairs(module: nn.Module) -> list[tuple[str, ...]]:
             continue
         is_trained = first.requires_grad or second.requires_grad
         if is_trained and first.shape == second.shape and _address(first) != _address(second):
-            names = {id(parameter): name for name, parameter in module.named_parameters()}
-            pairs.append((names[id(first)], names[id(second)]))
+            pairs.append((parts.first_names[id(first)], parts.first_names[id(second)]))
     return list(dict.fromkeys(pairs))
 
 

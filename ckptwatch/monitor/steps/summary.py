@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ckptwatch.monitor.steps.records import BatchValues
+from ckptwatch.schema.columns import records_from, values_of
 from ckptwatch.schema.incidents import Incident
 from ckptwatch.schema.steps import GradientRecord, InputScale, StepSummary, Stretch
 
@@ -271,15 +272,15 @@ class GradientTally:
 
     def records(self, names: list[str]) -> dict[str, GradientRecord]:
         """By name, for the parameters whose optimizer has made an update."""
-        records = {}
-        columns = (self._updates, self._active, self._idle, self._is_zero, self._mean_norms())
-        rows = zip(names, *(column.tolist() for column in columns), strict=False)
-        for name, updates, active, idle, is_zero, norm in rows:
-            if name and updates:
-                records[name] = GradientRecord(
-                    updates, active, idle, is_zero, None if math.isnan(norm) else norm
-                )
-        return records
+        fields = {
+            "updates": self._updates.tolist(),
+            "active": self._active.tolist(),
+            "idle": self._idle.tolist(),
+            "is_zero": self._is_zero.tolist(),
+            "norm": values_of(self._mean_norms()),
+        }
+        records = zip(names, records_from(GradientRecord, len(self._updates), fields), strict=False)
+        return {name: record for name, record in records if name and record.updates}
 
     def _mean_norms(self) -> np.ndarray:
         with np.errstate(invalid="ignore"):

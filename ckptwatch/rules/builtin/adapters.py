@@ -33,6 +33,9 @@ class AdapterInert(Rule):
         snapshot = view.snapshot
         if snapshot.step is not None and snapshot.step <= 1:  # Warm-up may start at a learning rate of zero.
             return
+        columns = snapshot.weights.columns
+        if not any(map(adapter_factor, snapshot.weights.where(columns.lowest == columns.highest))):
+            return  # Only a constant factor can be neutral.
         layers: dict[str, _Factors] = defaultdict(dict)
         for name in snapshot.weights:
             factor = adapter_factor(name)

@@ -86,14 +86,15 @@ def has_local_damage(view: View) -> bool:
     jumps = [move for move in _find_jumps(view, movement, _FACTOR, _MIN_CHANGE) if move.new.is_matrix]
     if not jumps:
         return False
-    matrices = sum(move.new.is_matrix for move in movement.moves.values())
     is_lone = any((movement.over_peers(move) or 0.0) > _SMALL_MOVE_FACTOR * _FACTOR for move in jumps)
-    return len(jumps) <= matrices / 2 and (is_lone or any(map(movement.is_impossible, jumps)))
+    return len(jumps) <= movement.moved_matrices / 2 and (is_lone or any(map(movement.is_impossible, jumps)))
 
 
 def _find_jumps(view: View, movement: Movement, factor: float, min_change: float) -> list[Move]:
     """The surprising moves, without those that only react to a worse one."""
-    candidates = movement.moves_beyond(min_change)
+    # Unless the loss has suffered, nothing is a surprise that the tensor's own past explains.
+    least_over_past = 0.0 if view.courses.is_harmed else min(factor, 1.0)
+    candidates = movement.moves_beyond(min_change, least_over_past)
     jumps = [move for move in candidates if _is_surprising(move, view, movement, factor)]
     impossible = [move for move in jumps if movement.is_impossible(move)]
     if impossible:

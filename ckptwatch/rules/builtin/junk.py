@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptwatch.rules.base import Evidence, Rule, View
 from ckptwatch.rules.builtin.values import is_constant_by_name
 from ckptwatch.schema.dtypes import dtype_named
@@ -61,10 +63,9 @@ class JunkValues(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
         baseline = view.past.baseline
-        suspects = [name for name, stats in snapshot.tensors.items() if stats.abs_max > _LARGEST_ORDINARY]
+        suspects = snapshot.tensors.where(snapshot.tensors.columns.abs_max > _LARGEST_ORDINARY)
         has_blown_up = bool(suspects) and _has_blown_up(snapshot)
-        for name in suspects:
-            stats = snapshot.tensors[name]
+        for name, stats in suspects.items():
             if not stats.is_float or name in snapshot.ties or name in view.context.switched_off:
                 continue
             if _is_random_bits(stats):
@@ -112,8 +113,8 @@ def _is_absurd(name: str, stats: TensorStats, snapshot: Snapshot) -> bool:
 
 def _has_blown_up(snapshot: Snapshot) -> bool:
     """Whether most layers' matrices are huge or not finite, as after a divergence."""
-    matrices = [
-        stats for name, stats in snapshot.weights.items() if stats.is_matrix and "weight" in leaf_of(name)
-    ]
-    ruined = sum(bool(stats.non_finite) or stats.rms > _DIVERGED_RMS for stats in matrices)
-    return ruined > len(matrices) / 2
+    weights = snapshot.weights
+    is_named = np.array(["weight" in leaf_of(name) for name in weights], bool)
+    matrices = weights.columns.take(weights.columns.is_matrix & is_named)
+    ruined = np.count_nonzero((matrices.non_finite > 0) | (matrices.rms > _DIVERGED_RMS))
+    return bool(ruined > len(matrices) / 2)

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptwatch.rules.base import Evidence, Rule, View, option
 from ckptwatch.rules.builtin import stalls
 from ckptwatch.rules.builtin.stall_causes import Remedy
 from ckptwatch.rules.past import Interval
 from ckptwatch.schema.findings import Severity
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.util.names import leaf_of, module_of
+from ckptwatch.schema.tables import names_where
+from ckptwatch.util.names import module_of
 from ckptwatch.util.text import counted, share
 
 _DYING_STEPS = 8
@@ -41,7 +44,9 @@ class DeadNetwork(Rule):
         was_alive = any(each.active >= stalls.SETTLING_STEPS and each.is_zero for each in records.values())
         patience = _DYING_STEPS if was_alive else stalls.SETTLING_STEPS
         idle = {name: each.idle for name, each in records.items() if each.idle >= patience}
-        matrices = [name for name in records if tensors[name].is_matrix]
+        matrices = (
+            [name for name in tensors.where(tensors.columns.is_matrix) if name in records] if idle else []
+        )
         if not matrices or not all(name in idle for name in matrices) or stalls.has_vanished_loss(view):
             return
         is_in_use = any(records[name].active or records[name].is_zero for name in matrices)
@@ -114,11 +119,11 @@ class NotLearning(Rule):
 
 def _check_weights_alone(view: View, interval: Interval) -> Iterator[Evidence]:
     """Look for unchanged weights in a save that doesn't say which of them are trained."""
-    unchanged = [name for name, old, new in interval.pairs if old.digest == new.digest]
+    unchanged = names_where(interval.columns.names, interval.is_unchanged)
     period = "since the save before"
     if interval.steps:
         period = f"in the {counted(interval.steps, 'step')} since step {interval.start.step:,}"
-    if unchanged and len(unchanged) == len(interval.pairs):
+    if unchanged and interval.is_unchanged.all():
         yield Evidence(f"No weight has changed {period}.", unchanged, at_most=_cap_for_standstill(view))
         return
     baseline = view.past.baseline
@@ -160,14 +165,14 @@ class FrozenChanged(Rule):
         yield from _rewritten_statistics(view, baseline)
         if not snapshot.parameters:
             return
-        for name, old, new in view.pairs:
-            now = snapshot.parameters.get(name)
+        frozen = {name for name, each in snapshot.parameters.items() if not each.requires_grad}
+        is_frozen = np.array([name in frozen for name in view.interval.columns.names], bool)
+        for name, old, new in view.interval.pairs_where(is_frozen & ~view.interval.is_unchanged):
+            now = snapshot.parameters[name]
             then = (baseline.parameters or {}).get(old.name)
-            if not now or not then:
+            if not then or then.requires_grad or now.was_trainable is not False:
                 continue
-            if now.requires_grad or then.requires_grad or now.was_trainable is not False:
-                continue
-            if old.digest == new.digest or old.dtype != new.dtype or name in view.context.rewritten_by_design:
+            if old.dtype != new.dtype or name in view.context.rewritten_by_design:
                 continue
             is_stale_gradient = bool(now.group and now.has_grad)
             # What has changed in every interval so far, as a codebook does, may be meant to.
@@ -184,9 +189,7 @@ class FrozenChanged(Rule):
 def _rewritten_statistics(view: View, baseline: Snapshot) -> Iterator[Evidence]:
     """Running statistics that were at rest and have changed, though their layer has counted no batch."""
     changes = view.snapshot.changes
-    for name, distance in changes.items():
-        if not distance or not leaf_of(name).startswith("running_"):
-            continue
+    for name in filter(changes.get, view.snapshot.tensors.with_leaf("running_")):
         layer = module_of(name)
         is_idle = changes.get(f"{layer}.num_batches_tracked") == 0 and baseline.changes.get(name) == 0
         if is_idle and not changes.get(f"{layer}.weight"):

@@ -7,11 +7,14 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptwatch.rules.base import Evidence, NameSource, Rule, View, option
 from ckptwatch.rules.builtin.values import SECOND_MOMENTS
 from ckptwatch.schema.findings import DAMAGE_RULES
-from ckptwatch.schema.snapshot import OptimizerState, Snapshot
+from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.steps import StepSummary
+from ckptwatch.schema.tables import ABSENT, OptimizerState, OptimizerTable, names_where
 
 _SEEN_SHARE = 0.2
 """A counter that has seen under this share of an interval's steps shows too little of its pace."""
@@ -58,15 +61,24 @@ class OptimizerReset(Rule):
         if not now.optimizer_state:
             message = f"The optimizer's state is empty, though at step {then.step} it was not."
             yield Evidence(message, list(old_states))
+        states = now.optimizer_state
+        old_rows = old_states.rows_of(states.names)
         merged = view.context.merged
-        pairs = [
-            (name, old_states[name], new)
-            for name, new in now.optimizer_state.items()
-            if name in old_states and _shapes(old_states[name]) == _shapes(new) and name not in merged
-        ]
+        is_shared = (old_rows != ABSENT) & np.array([name not in merged for name in states], bool)
+
+        def alike(mask: np.ndarray) -> Iterator[tuple[str, OptimizerState, OptimizerState]]:
+            for name in names_where(states.names, mask):
+                if _shapes(old_states[name]) == _shapes(states[name]):
+                    yield name, old_states[name], states[name]
+
         # A counter also lags where a layer is frozen or unused for a while, so a lag counts only if all do.
-        all_lag = all(_lags(old, new, then, now) for _, old, new in pairs)
-        for name, old, new in pairs:
+        all_lag = all(_lags(old, new, then, now) for _, old, new in alike(is_shared))
+        decay_rates = _decay_rates(now, states)
+        with np.errstate(all="ignore"):
+            steps = np.array(states.steps, float) - np.array(old_states.steps, float)[old_rows]
+            least = _DECAY_MARGIN * _second_moments(old_states)[old_rows] * decay_rates**steps
+        has_fallen = (least > np.maximum(_second_moments(states), _UNDERFLOW)) & (decay_rates > 0)
+        for name, old, new in alike(is_shared & (all_lag | (steps < 0) | has_fallen)):
             if old.step is None or new.step is None:
                 continue
             if new.step < old.step or all_lag:
@@ -75,17 +87,10 @@ class OptimizerReset(Rule):
                     f"after {old.step:,.0f} at step {then.step}."
                 )
                 yield Evidence(message, name, score=1)
-                continue
-            old_moment = _second_moment(old)
-            new_moment = _second_moment(new)
-            group = now.groups.get(new.group or "")
-            if not old_moment or new_moment is None or not group or not group.beta2:
-                continue
-            decay = group.beta2 ** (new.step - old.step)
-            if _DECAY_MARGIN * old_moment * decay > max(new_moment, _UNDERFLOW):
+            else:
                 message = (
-                    f"The optimizer's second moment for {name} fell from {old_moment:.3g} to "
-                    f"{new_moment:.3g}, faster than it can decay."
+                    f"The optimizer's second moment for {name} fell from {_second_moment(old):.3g} to "
+                    f"{_second_moment(new):.3g}, faster than it can decay."
                 )
                 yield Evidence(message, name)
 
@@ -220,17 +225,25 @@ def _second_moment(state: OptimizerState) -> float | None:
     return None
 
 
+def _second_moments(states: OptimizerTable) -> np.ndarray:
+    """The same for each parameter, with NaN for None."""
+    return states.by_parameter(SECOND_MOMENTS, states.slots["mean"])
+
+
+def _decay_rates(save: Snapshot, states: OptimizerTable) -> np.ndarray:
+    """The decay of each parameter's second moment, or 0 if it is not known."""
+    rates = {key: group.beta2 for key, group in save.groups.items()}
+    return np.array([rates.get(key or "") or 0.0 for key in states.groups])
+
+
 def _mean_square_gradients(save: Snapshot) -> dict[str, float]:
     """Each parameter's mean square gradient, as the optimizer remembers it."""
-    return {name: _mean_square_gradient(save, state) for name, state in (save.optimizer_state or {}).items()}
-
-
-def _mean_square_gradient(save: Snapshot, state: OptimizerState) -> float:
-    second_moment = _second_moment(state)
-    if second_moment is None:
-        momentum = state.slots.get("momentum_buffer")
-        return momentum.rms * momentum.rms if momentum else 0.0
-    group = save.groups.get(state.group or "")
-    if group and group.beta2 and state.step:
-        return second_moment / (1 - group.beta2**state.step)  # This is Adam's bias correction.
-    return second_moment
+    states = save.optimizer_state
+    if not states:
+        return {}
+    steps = np.array([step or math.inf for step in states.steps])
+    momentum = states.by_parameter(["momentum_buffer"], states.slots.rms)
+    with np.errstate(all="ignore"):
+        by_adam = _second_moments(states) / (1 - _decay_rates(save, states) ** steps)  # Its bias correction.
+        by_momentum = np.where(np.isnan(momentum), 0.0, momentum * momentum)
+    return dict(zip(states, np.where(np.isnan(by_adam), by_momentum, by_adam).tolist(), strict=True))

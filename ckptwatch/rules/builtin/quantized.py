@@ -40,7 +40,8 @@ class BrokenQuantization(Rule):
             fault = layer.fault or (stats and self._fault_in_values(stats))
             if fault:
                 yield Evidence(f"The quantized layer {name} is broken: {fault}.", name)
-        for name, stats in snapshot.weights.items():
+        is_float8 = [dtype.startswith("float8_e") for dtype in snapshot.weights.columns["dtype"].tolist()]
+        for name, stats in snapshot.weights.where(is_float8).items():
             if name not in snapshot.quantized and _holds_bare_codes(stats):
                 message = (
                     f"The quantized layer {name} is broken: its scale is missing. Its values fill the range "
@@ -61,7 +62,7 @@ class BrokenQuantization(Rule):
 
 
 def _holds_bare_codes(stats: TensorStats) -> bool:
-    if not stats.dtype.startswith("float8_e") or not stats.is_matrix or leaf_of(stats.name) != "weight":
+    if not stats.is_matrix or leaf_of(stats.name) != "weight":
         return False
     largest = dtype_named(stats.dtype).largest
     return stats.abs_max == largest and stats.rms > _CODES_RMS * largest

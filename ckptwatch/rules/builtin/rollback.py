@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -47,7 +46,7 @@ class Rollback(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
         movement = view.movement
-        if movement is None or len(view.pairs) != len(snapshot.weights):
+        if movement is None or len(movement.interval.columns.names) != len(snapshot.weights):
             return
         found = _nearest_earlier(snapshot, view.past)
         if (
@@ -57,11 +56,11 @@ class Rollback(Rule):
         ):
             return
         ratio = found.distance / found.distance_to_last
-        if not (ratio < self.ratio and movement.moves):
+        if not (ratio < self.ratio and movement.moved):
             return
         if ratio and snapshot.step is not None and snapshot.step - found.step < _SWING_STEPS:
             return
-        expected = math.hypot(*(movement.expected_distances.get(name, 0.0) for name in movement.moves))
+        expected = movement.expected_distance
         is_unusually_fast = found.distance_to_last > _UNUSUALLY_FAST * expected
         is_near = is_unusually_fast and not _holds_its_average(snapshot)
         if is_near or ratio < _UNMISTAKABLE * self.ratio:
@@ -72,7 +71,7 @@ class Rollback(Rule):
             is_to_best = _validated_best(view, found.step)
             if is_to_best:
                 message += " That save had the best validation."
-            yield Evidence(message, list(movement.moves), at_most="note" if is_to_best else "error")
+            yield Evidence(message, movement.moved, at_most="note" if is_to_best else "error")
 
 
 def was_reloaded(snapshot: Snapshot, past: Past) -> bool:

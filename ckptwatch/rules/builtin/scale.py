@@ -51,8 +51,9 @@ class WeightExplosion(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         advice = TRACE_THE_SOURCE if view.is_bare else None
-        for name, stats in view.snapshot.weights.items():
-            if stats.rms > self.max_rms and stats.is_matrix and "weight" in leaf_of(name):
+        weights = view.snapshot.weights
+        for name, stats in weights.where(weights.columns.rms > self.max_rms).items():
+            if stats.is_matrix and "weight" in leaf_of(name):
                 yield Evidence(f"{name} has an RMS of {stats.rms:.3g}.", name, advice=advice)
         if view.interval:
             grown = list(self._grown_weights(view, view.interval))
@@ -78,9 +79,8 @@ class WeightExplosion(Rule):
                 yield Evidence(_describe(name, old.rms, new, start), name, new.rms / floor, at_most=cap)
 
     def _grown_statistics(self, view: View, interval: Interval) -> Iterator[Evidence]:
-        for name, new in view.snapshot.tensors.items():
-            if not leaf_of(name).startswith("running_"):
-                continue
+        running = view.snapshot.tensors.with_leaf("running_")
+        for name, new in running.where(running.columns.rms > self.factor**2 * _LEAST_VECTOR_RMS).items():
             old = interval.before(name)
             if old is None or not new.rms > self.factor**2 * max(old.rms, _LEAST_VECTOR_RMS):
                 continue
@@ -90,7 +90,7 @@ class WeightExplosion(Rule):
 
 def _is_harmless_training(view: View, name: str) -> bool:
     """Whether the optimizer can have made the tensor's move, and the loss has not suffered."""
-    move = view.movement.moves.get(name) if view.movement else None
+    move = view.movement.move_of(name) if view.movement else None
     is_possible = move is not None and move.over_bound is not None and move.over_bound <= 1
     return is_possible and view.courses.is_harmed is False
 
@@ -224,7 +224,7 @@ class RankCollapse(Rule):
 
 def _may_have_decayed(view: View, name: str) -> bool:
     """Whether the optimizer's weight decay can have taken the tensor to zero, at no cost to the loss."""
-    move = view.movement.moves.get(name) if view.movement else None
+    move = view.movement.move_of(name) if view.movement else None
     if move is None or view.courses.is_harmed is not False or (move.over_bound or 0.0) > 1:
         return False
     return not move.has_shrunk and (move.least_norm is None or move.least_norm < _LOST)

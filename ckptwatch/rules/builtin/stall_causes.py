@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.past import GroupProgress, Interval
 from ckptwatch.schema.dtypes import dtype_named
-from ckptwatch.schema.snapshot import OptimizerState, Parameter, Snapshot
+from ckptwatch.schema.snapshot import Group, Parameter, Snapshot
 from ckptwatch.schema.stats import QUANTILES
+from ckptwatch.schema.tables import OptimizerState
 
 _GAPS = 8
 """A layer that runs for some inputs only has stopped once it has been idle for so many of its usual gaps."""
@@ -67,25 +68,30 @@ ZERO_GRADIENT = StallCause("has a gradient of zero", Remedy.ZERO_GRADIENT)
 def why_no_gradient(snapshot: Snapshot, name: str, parameter: Parameter, min_steps: int) -> StallCause | None:
     """The cause, if the tensor's gradient has been absent, zero or too small to count for a while."""
     record = parameter.gradient
-    state = _state_of(snapshot, name)
     if record is None:  # The steps were not traced, so the samples and the moments have to tell.
         if parameter.has_grad is False:
             return NO_GRADIENT
+        state = _state_of(snapshot, name)
         first = state and (state.slots.get("exp_avg") or state.slots.get("momentum_buffer"))
         gradient = _remembered_gradient(snapshot, state)
         if first and first.rms <= _FADED * (gradient or 0.0):
             return ZERO_GRADIENT
     else:
         usual_gap = (record.updates - record.idle) / record.active if record.active else 1
-        if record.idle >= (min_steps if usual_gap < 2 else _GAPS * usual_gap):
+        if record.idle >= (max(min_steps, 1) if usual_gap < 2 else _GAPS * usual_gap):
             return ZERO_GRADIENT if record.is_zero else NO_GRADIENT
         gradient = record.norm and record.norm / math.sqrt(snapshot.tensors[name].numel)
 
     group = snapshot.groups.get(parameter.group or "")
-    if gradient and group and group.eps and group.beta2 and gradient < _UNDER_EPSILON * group.eps:
+    if gradient and group and gradient < least_gradient(group):
         reason = f"has gradients of about {gradient:.2g}, far under the optimizer's ε of {group.eps:.2g}"
         return StallCause(reason, Remedy.UNDER_EPSILON)
     return None
+
+
+def least_gradient(group: Group) -> float:
+    """The RMS of a gradient below which an adaptive optimizer's steps fade. It is 0 for other optimizers."""
+    return _UNDER_EPSILON * group.eps if group.eps and group.beta2 else 0.0
 
 
 def why_unchanged(
@@ -144,4 +150,4 @@ def _remembered_gradient(snapshot: Snapshot, state: OptimizerState | None) -> fl
 
 
 def _state_of(save: Snapshot, name: str) -> OptimizerState | None:
-    return (save.optimizer_state or {}).get(name)
+    return save.optimizer_state.get(name) if save.optimizer_state else None

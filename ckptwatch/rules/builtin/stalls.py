@@ -6,20 +6,25 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+
+import numpy as np
 
 from ckptwatch.rules.base import Evidence, View
 from ckptwatch.rules.builtin.stall_causes import (
     Remedy,
     StallCause,
+    least_gradient,
     why_no_gradient,
     why_rounded_away,
     why_unchanged,
 )
 from ckptwatch.rules.past import Interval
+from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.findings import Severity
 from ckptwatch.schema.snapshot import Group, Parameter
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import StatsTable, names_where
 from ckptwatch.util.names import module_of
 from ckptwatch.util.text import counted, listing, share
 
@@ -69,8 +74,8 @@ class Stalls:
     def evidence(self) -> Iterator[Evidence]:
         reasons_by_remedy: dict[Remedy | None, dict[str, str]] = defaultdict(dict)
         unused = []
-        for name, parameter in self._trained.items():
-            cause = self._find_cause(name, parameter)
+        for name in self._suspects():
+            cause = self._find_cause(name, self._trained[name])
             if cause and name in self._view.context.unused and cause.remedy is not Remedy.NOT_IN_OPTIMIZER:
                 unused.append(name)
             elif cause:
@@ -92,6 +97,31 @@ class Stalls:
                 cap = self._cap(name, remedy, is_most)
                 if cap:
                     yield Evidence(message, name, tensors[name].is_matrix, remedy and remedy.value, cap)
+
+    def _suspects(self) -> Iterator[str]:
+        """The trained parameters, without those that plainly learn, so that those need no records.
+
+        Such a one has changed, at a live rate, and had a gradient at the latest step that is not tiny.
+        """
+        snapshot = self._view.snapshot
+        numel = snapshot.tensors.columns.numel[snapshot.tensors.rows_of(list(self._trained))]
+        least = {
+            key: least_gradient(each) for key, each in snapshot.groups.items() if key not in self._dead_groups
+        }
+        changed = self._changed()
+        for (name, parameter), root in zip(self._trained.items(), np.sqrt(numel).tolist(), strict=True):
+            record = parameter.gradient
+            gradient = (record.norm or 0.0) / root if record and not record.idle else -math.inf
+            if gradient < least.get(parameter.group or "", math.inf) or name not in changed:
+                yield name
+
+    def _changed(self) -> Container[str]:
+        """The weights that are known not to be as they were at the start of the interval, if there is one."""
+        if self._interval is None:
+            return self._trained
+        if self._interval.end.averaged:
+            return ()
+        return set(names_where(self._interval.columns.names, ~self._interval.is_unchanged))
 
     def _find_cause(self, name: str, parameter: Parameter) -> StallCause | None:
         snapshot = self._view.snapshot
@@ -169,7 +199,9 @@ class Stalls:
     def _check_rounding(self) -> Iterator[Evidence]:
         """One table of large values, as an embedding is, may stay behind. Most of the model may not."""
         snapshot = self._view.snapshot
-        causes = {name: why_rounded_away(snapshot, name, each) for name, each in self._trained.items()}
+        narrow = {dtype for dtype in set(snapshot.tensors.columns["dtype"]) if dtype_named(dtype).bits == 16}
+        suspects = {name: each for name, each in self._trained.items() if each.dtype in narrow}
+        causes = {name: why_rounded_away(snapshot, name, each) for name, each in suspects.items()}
         reasons = {name: cause.reason for name, cause in causes.items() if cause}
         if len(reasons) > 1 and self._share_of(list(reasons)) >= _MOST:
             for name, reason in reasons.items():
@@ -191,7 +223,8 @@ class Stalls:
 
     def _share_of(self, names: list[str]) -> float:
         tensors = self._view.snapshot.tensors
-        return sum(tensors[name].numel for name in names) / sum(tensors[name].numel for name in self._trained)
+        numel = tensors.columns.numel
+        return float(numel[tensors.rows_of(names)].sum() / numel[tensors.rows_of(list(self._trained))].sum())
 
     def _has_updated(self, interval: Interval) -> bool:
         """Whether no step was dropped, as a GradScaler may have done with all."""
@@ -270,12 +303,12 @@ class Stalls:
 def trained_parameters(view: View) -> dict[str, Parameter]:
     """The parameters that have been trainable ever since the last save. Tied ones count once."""
     snapshot = view.snapshot
-    trained = {}
-    for name, parameter in (snapshot.parameters or {}).items():
-        is_whole = name not in snapshot.ties and snapshot.tensors[name].numel > 0
-        if parameter.requires_grad and parameter.was_trainable and is_whole:
-            trained[name] = parameter
-    return trained
+    left_out = {*snapshot.ties, *snapshot.tensors.where(snapshot.tensors.columns.numel == 0)}
+    return {
+        name: parameter
+        for name, parameter in (snapshot.parameters or {}).items()
+        if parameter.requires_grad and parameter.was_trainable and name not in left_out
+    }
 
 
 def has_vanished_loss(view: View) -> bool:
@@ -288,7 +321,7 @@ def has_vanished_loss(view: View) -> bool:
     return len(on_the_way) > 1 or not view.snapshot.steps
 
 
-def _looks_initial(stats: TensorStats, tensors: dict[str, TensorStats]) -> bool:
+def _looks_initial(stats: TensorStats, tensors: StatsTable) -> bool:
     """Whether a matrix is as torch initialises it: uniform, of unit variance, or with a constant bias."""
     bias = tensors.get(f"{module_of(stats.name)}.bias")
     if bias and bias.numel > 1 and bias.min == bias.max:

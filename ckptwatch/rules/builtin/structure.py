@@ -10,6 +10,7 @@ from ckptwatch.rules.base import Evidence, Rule, View, option
 from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.hidden_weights import HiddenWeights
 from ckptwatch.schema.snapshot import Snapshot
+from ckptwatch.schema.tables import ABSENT, StatsTable
 from ckptwatch.util.names import leaf_of, plain_name
 from ckptwatch.util.text import counted, listing
 
@@ -61,11 +62,12 @@ class EmptyTensor(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
-        old_tensors = view.past.baseline.tensors if view.past.baseline else {}
+        old_tensors = (view.past.baseline or Snapshot()).tensors
         if not snapshot.tensors and not snapshot.not_checked and not snapshot.damage:
             yield Evidence("The save holds no weights at all.", list(old_tensors))
-        for name, stats in snapshot.tensors.items():
-            if stats.numel or not stats.scanned or snapshot.is_buffer(name):
+        columns = snapshot.tensors.columns
+        for name, stats in snapshot.tensors.where(columns.scanned & (columns.numel == 0)).items():
+            if snapshot.is_buffer(name):
                 continue
             old = old_tensors.get(name)
             is_weight = any(word in leaf_of(name) for word in ("weight", "bias", "lora_", "embed"))
@@ -159,14 +161,19 @@ class PrecisionLost(Rule):
     min_bits: int = option(8, "How many mantissa bits must have gone unused, where the type is the same.")
 
     def check(self, view: View) -> Iterator[Evidence]:
-        for name, old, new in view.pairs:
+        if view.interval is None:
+            return
+        _, old_columns, new_columns, _ = view.interval.columns
+        has_fewer_bits = old_columns["mantissa_bits"] - new_columns["mantissa_bits"] >= self.min_bits
+        has_other_type = old_columns["dtype"] != new_columns["dtype"]
+        for name, old, new in view.interval.pairs_where(has_fewer_bits | has_other_type):
             if dtype_named(new.dtype).bits < dtype_named(old.dtype).bits:
                 yield Evidence(f"{name} went from {old.dtype} to {new.dtype}.", name, new.numel)
                 continue
             before = old.mantissa_bits
             now = new.mantissa_bits
             is_varied = new.numel - (new.zeros or 0) >= _FEWEST_VALUES and new.min != new.max
-            if before and now and before - now >= self.min_bits and is_varied and old.dtype == new.dtype:
+            if before and now and is_varied and old.dtype == new.dtype:
                 message = f"{name} is still {new.dtype}, but uses {now} mantissa bits instead of {before}."
                 yield Evidence(message, name, new.numel)
 
@@ -188,9 +195,9 @@ class StructureChanged(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         now = view.snapshot
-        baseline = view.past.baseline
-        if baseline is None or not now.tensors:
+        if view.interval is None or not now.tensors:
             return
+        baseline = view.interval.start
         gone = _only_in(baseline, now)
         added = _only_in(now, baseline)
         is_restored = now.resume_mismatch == [] and len(gone) == len(added)
@@ -202,8 +209,9 @@ class StructureChanged(Rule):
             yield Evidence(f"{counted(len(gone), 'tensor')} disappeared: {listing(gone)}.", gone, score=3)
         if added:
             yield Evidence(f"{counted(len(added), 'tensor')} appeared: {listing(added)}.", added, score=1)
-        was_cast = any(old.dtype != new.dtype for _, old, new in view.pairs)  # Its buffers were cast with it.
-        for name, new in now.tensors.items():
+        _, old_weights, new_weights, _ = view.interval.columns
+        was_cast = (old_weights["dtype"] != new_weights["dtype"]).any()  # Its buffers were cast with it.
+        for name, new in _with_other_headers(now, baseline).items():
             old = baseline.tensors.get(baseline.counterpart(name) or "")
             if old is None or (old.numel <= 1 and now.is_buffer(name)) or not (old.scanned and new.scanned):
                 continue
@@ -216,6 +224,15 @@ class StructureChanged(Rule):
                 yield Evidence(f"{old.name} is now called {name}.", name, at_most="note")
 
 
+def _with_other_headers(now: Snapshot, baseline: Snapshot) -> StatsTable:
+    """The tensors that the baseline has under another name, or in another shape or type."""
+    shared, old = baseline.shared_with(now.tensors)
+    new = shared.columns
+    return shared.where(
+        (old["name"] != new["name"]) | (old["shape"] != new["shape"]) | (old["dtype"] != new["dtype"])
+    )
+
+
 def _shapes(save: Snapshot, names: list[str]) -> list[tuple[int, ...]]:
     return sorted(save.tensors[name].shape for name in names)
 
@@ -223,9 +240,7 @@ def _shapes(save: Snapshot, names: list[str]) -> list[tuple[int, ...]]:
 def _only_in(one: Snapshot, other: Snapshot) -> list[str]:
     """The tensors of `one` that `other` lacks. The pruning mask of a tensor that it has doesn't count."""
     names = []
-    for name in one.tensors:
-        if name in other.tensors or other.counterpart(name) is not None:
-            continue
+    for name in one.tensors.where(other.rows_of(one.tensors.names) == ABSENT):
         is_pruning_mask = name.endswith("_mask") and other.counterpart(plain_name(name).removesuffix("_mask"))
         if not is_pruning_mask:
             names.append(name)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptwatch.rules.base import Evidence, NameSource, Rule, View, option
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats
@@ -71,9 +73,10 @@ class NonFinite(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         snapshot = view.snapshot
         broken = {}
-        for name, stats in (*snapshot.tensors.items(), *snapshot.other_weights.items()):
-            if is_broken(name, stats, view):
-                broken[name] = stats
+        for table in (snapshot.tensors, snapshot.other_weights):
+            for name, stats in table.where(table.columns.non_finite > 0).items():
+                if is_broken(name, stats, view):
+                    broken[name] = stats
         if not broken:
             return
         only_variances = all(name.endswith("running_var") and not stats.nan for name, stats in broken.items())
@@ -187,12 +190,12 @@ class NonFiniteOptimizer(Rule):
     severity: str = "error"
 
     def check(self, view: View) -> Iterator[Evidence]:
-        if view.snapshot.optimizer_state is None and view.snapshot.scanned:
+        states = view.snapshot.optimizer_state
+        if states is None and view.snapshot.scanned:
             view.skip("The optimizer's state was not checked, because the save holds none.")
-        for name, slot, stats in view.slots():
-            if stats.non_finite:
-                count = f"{count_non_finite(stats)} among its {stats.numel:,} values"
-                yield Evidence(f"The optimizer's {slot} for {name} has {count}.", name)
+        for name, slot in states.slots_where(states.slots.non_finite > 0) if states else ():
+            count = f"{count_non_finite(slot)} among its {slot.numel:,} values"
+            yield Evidence(f"The optimizer's {slot.name} for {name} has {count}.", name)
 
 
 @dataclass
@@ -205,12 +208,13 @@ class NegativeVariance(Rule):
     severity: str = "error"
 
     def check(self, view: View) -> Iterator[Evidence]:
-        for name, stats in view.snapshot.tensors.items():
-            if (stats.min or 0) < 0 and name.endswith("running_var"):
-                yield Evidence(f"{name} goes down to {stats.min:.3g}.", name, stats.abs_max)
-        for name, slot, stats in view.slots():
-            if (stats.min or 0) < 0 and slot in SECOND_MOMENTS:
-                yield Evidence(f"The optimizer's {slot} for {name} goes down to {stats.min:.3g}.", name)
+        variances = view.snapshot.tensors.ending_with("running_var")
+        for name, stats in variances.where(variances.columns.lowest < 0).items():
+            yield Evidence(f"{name} goes down to {stats.min:.3g}.", name, stats.abs_max)
+        if states := view.snapshot.optimizer_state:
+            is_second_moment = np.isin(states.slots["name"], SECOND_MOMENTS)
+            for name, slot in states.slots_where(is_second_moment & (states.slots.lowest < 0)):
+                yield Evidence(f"The optimizer's {slot.name} for {name} goes down to {slot.min:.3g}.", name)
 
 
 @dataclass
@@ -234,8 +238,13 @@ class OutlierValue(Rule):
         snapshot = view.snapshot
         in_parameters = []
         in_buffers = []
-        for name in snapshot.tensors:
-            evidence = None if name in snapshot.ties else self._check_tensor(view, name)
+        columns = snapshot.tensors.columns
+        with np.errstate(over="ignore", invalid="ignore"):
+            least_outlier = np.maximum(_ORDINARY, columns["bulk_max"] * min(self.growth, self.factor))
+        for name, stats in snapshot.tensors.where(
+            columns.is_float & (columns.abs_max > least_outlier)
+        ).items():
+            evidence = None if name in snapshot.ties else self._check_tensor(view, name, stats)
             if evidence and snapshot.is_buffer(name):
                 in_buffers.append(evidence)
             elif evidence:
@@ -243,12 +252,9 @@ class OutlierValue(Rule):
         # A huge weight makes the statistics of the next BatchNorm huge too.
         yield from in_parameters or in_buffers
 
-    def _check_tensor(self, view: View, name: str) -> Evidence | None:
-        stats = view.snapshot.tensors[name]
+    def _check_tensor(self, view: View, name: str, stats: TensorStats) -> Evidence | None:
         peak = stats.abs_max
-        bulk = stats.bulk_max
-        if bulk is None or peak <= max(_ORDINARY, bulk * min(self.growth, self.factor)) or not stats.is_float:
-            return None
+        bulk = stats.bulk_max or 0.0
         if _MASK_NAME.search(leaf_of(name)) or name in view.context.switched_off:
             return None
         message = f"{name} has a value of magnitude {peak:.3g}, while the rest stay within {bulk:.3g}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import statistics
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ckptwatch.rules.context import Context
 from ckptwatch.rules.past import GroupProgress, Interval, Past
 from ckptwatch.rules.signals.pruning import emptied_share, energy_lost
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import ABSENT, names_where
 
 _SMALLEST_FRESH = 0.3
 """Training grows a matrix, so one that is initialised anew may have only this share of its RMS."""
@@ -97,22 +99,36 @@ class Movement:
         self._context = context
 
     @functools.cached_property
-    def moves(self) -> dict[str, Move]:
-        """Each weight that has moved, by its name."""
-        explained = self._context.rewritten_by_design
-        changes = self.interval.end.changes
-        return {
-            name: self._measure(name, old, new, changes[name])
-            for name, old, new in self.interval.pairs_where(self.interval.columns.distance > 0)
-            if old.dtype == new.dtype and name not in explained
-        }
+    def moved(self) -> list[str]:
+        """The names of the weights that have moved."""
+        return names_where(self.interval.columns.names, self._has_moved)
 
-    def moves_beyond(self, relative: float) -> list[Move]:
-        """The moves of at least that share of the old norm. If there are none, no move is measured."""
+    @property
+    def moved_matrices(self) -> int:
+        """How many of those are matrices."""
+        return int(np.count_nonzero(self._has_moved & self.interval.columns.new.is_matrix))
+
+    @property
+    def expected_distance(self) -> float:
+        """The furthest that they would have moved together, going by their past."""
+        return math.hypot(*np.nan_to_num(self._expected_distances[self._has_moved], posinf=math.inf).tolist())
+
+    def move_of(self, name: str) -> Move | None:
+        """None unless that weight has moved."""
+        row = self._rows.get(name)
+        if row is None or not self._has_moved[row]:
+            return None
+        columns = self.interval.columns
+        return self._measure(row, columns.old.record(row), columns.new.record(row))
+
+    def moves_beyond(self, relative: float, over_past: float) -> list[Move]:
+        """The moves of at least that share of the old norm, and beyond that `over_past` if they have one."""
         columns = self.interval.columns
         with np.errstate(all="ignore"):
-            is_beyond = columns.distance / columns.old.norm >= relative
-        return [self.moves[name] for name, _, _ in self.interval.pairs_where(is_beyond) if name in self.moves]
+            is_beyond = self._has_moved & (columns.distance / columns.old.norm >= relative)
+        if not is_beyond.any():
+            return []
+        return self._moves_where(is_beyond & ~(self._over_past <= over_past))
 
     @functools.cached_property
     def speedup(self) -> float | None:
@@ -135,18 +151,35 @@ class Movement:
         if (move.over_bound or 0.0) > 1 and (move.over_past is None or move.over_past > 1):
             return True
         is_overwritten = move.is_replaced or move.has_shrunk or move.is_emptied
-        return self._is_steady and is_overwritten and self._is_news(move)
+        return is_overwritten and self._is_news(move) and self._is_steady
+
+    @functools.cached_property
+    def _rows(self) -> dict[str, int]:
+        """Each weight's row in the interval's columns, which the arrays here follow too."""
+        return {name: row for row, name in enumerate(self.interval.columns.names)}
+
+    @functools.cached_property
+    def _has_moved(self) -> np.ndarray:
+        names, old, new, distance = self.interval.columns
+        explained = self._context.rewritten_by_design
+        is_unexplained = np.array([name not in explained for name in names], bool)
+        return np.asarray((distance > 0) & (old["dtype"] == new["dtype"]) & is_unexplained)
+
+    @functools.cached_property
+    def _over_past(self) -> np.ndarray:
+        expected = self._expected_distances
+        with np.errstate(all="ignore"):
+            return np.where(expected > 0, self.interval.columns.distance / expected, np.nan)
 
     @functools.cached_property
     def _peers_over_past(self) -> float:
-        return statistics.median_low(
-            [move.over_past for move in self.moves.values() if move.over_past] or [1.0]
-        )
+        peers = self._over_past[self._has_moved & (self._over_past > 0)]
+        return float(statistics.median_low(peers.tolist() or [1.0]))
 
     @functools.cached_property
     def _is_steady(self) -> bool:
         """Over many steps, a whole model may forget where it was."""
-        matrices = [move for move in self.moves.values() if move.new.is_matrix]
+        matrices = self._moves_where(self._has_moved & self.interval.columns.new.is_matrix)
         others = sorted(move.cosine for move in matrices)[1:]
         return not others or statistics.median_high(others) > _STEADY
 
@@ -155,14 +188,20 @@ class Movement:
         could_have_decayed = move.over_bound is not None and move.least_norm is None
         return not could_have_decayed and (move.over_past is None or move.over_past > 1)
 
-    def _measure(self, name: str, old: TensorStats, new: TensorStats, distance: float) -> Move:
-        progress = self.interval.group(name)
-        expected = self.expected_distances.get(name)
+    def _moves_where(self, mask: np.ndarray) -> list[Move]:
+        rows = np.flatnonzero(mask).tolist()
+        pairs = self.interval.pairs_where(mask)
+        return [self._measure(row, old, new) for row, (_, old, new) in zip(rows, pairs, strict=True)]
+
+    def _measure(self, row: int, old: TensorStats, new: TensorStats) -> Move:
+        columns = self.interval.columns
+        progress = self.interval.group(columns.names[row])
+        distance = columns.distance.item(row)
         bound = self._largest_distance(progress, old)
         over_bound = None
         if bound is not None:
             over_bound = distance / bound if bound else math.inf
-        over_past = distance / expected if expected else None
+        over_past = None if math.isnan(self._over_past[row]) else self._over_past.item(row)
         return Move(old, new, distance, over_past, over_bound, self._least_norm(progress, old))
 
     def _largest_distance(self, progress: GroupProgress | None, old: TensorStats) -> float | None:
@@ -195,19 +234,26 @@ class Movement:
         )
 
     @functools.cached_property
-    def expected_distances(self) -> dict[str, float]:
-        """The furthest that each tensor with a past would have moved, going by any of its last intervals."""
-        groups = self.interval.end.group_keys
-        names = list(self.interval.end.changes)
-        furthest: dict[str, float] = {}
-        for interval in reversed(self._past.intervals):
-            scale = functools.cache(functools.partial(self._scale, interval))
-            old_distances = interval.usual_distances
-            old_groups = interval.end.group_keys
-            for name, old_name in zip(names, interval.end.counterparts(names), strict=True):
-                if old_name in old_distances:
-                    factor = scale(groups.get(name, ""), old_groups.get(old_name, ""), name not in furthest)
-                    furthest[name] = max(furthest.get(name, 0.0), old_distances[old_name] * factor)
+    def _expected_distances(self) -> np.ndarray:
+        """The furthest that each weight would have moved, going by any of its last intervals. Or else NaN."""
+        names = self.interval.columns.names
+        groups = self.interval.end.groups_by_row[self.interval.end.tensors.rows_of(names)]
+        furthest = np.full(len(names), np.nan)
+        for earlier in reversed(self._past.intervals):
+            old_rows = earlier.end.rows_of(names)
+            rows = np.flatnonzero(old_rows != ABSENT)
+            old_rows = old_rows[rows]
+            is_latest = np.isnan(furthest[rows])
+            cases = zip(
+                groups[rows].tolist(),
+                earlier.end.groups_by_row[old_rows].tolist(),
+                is_latest.tolist(),
+                strict=True,
+            )
+            scale = functools.cache(functools.partial(self._scale, earlier))
+            factors = np.fromiter(itertools.starmap(scale, cases), float, len(rows))
+            with np.errstate(all="ignore"):
+                furthest[rows] = np.fmax(furthest[rows], earlier.usual_distances[old_rows] * factors)
         return furthest
 
     def _scale(self, earlier: Interval, group: str, earlier_group: str, is_latest: bool) -> float:

@@ -11,6 +11,7 @@ from ckptwatch.history import History
 from ckptwatch.policy import PolicySource
 from ckptwatch.schema.findings import Report
 from ckptwatch.schema.snapshot import Snapshot
+from ckptwatch.schema.tables import StatsTable
 from ckptwatch.tools.check import Replayed, open_run
 from ckptwatch.tools.compare.sweep import RunPlace
 from ckptwatch.util.errors import HistoryError
@@ -109,4 +110,4 @@ def spread(items: Sequence[T], limit: int) -> list[T]:
 
 
 def _without_moments(snapshot: Snapshot) -> Snapshot:
-    return replace(snapshot, optimizer_state=None, other_weights={})
+    return replace(snapshot, optimizer_state=None, other_weights=StatsTable.of())

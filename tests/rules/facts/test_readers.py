@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ckptwatch.monitor.parts import ModelParts
 from ckptwatch.monitor.request import LiveModel
 from ckptwatch.monitor.setup import compat
 from ckptwatch.monitor.setup.graph import LossGraph
@@ -154,8 +155,8 @@ def test_the_tie_of_a_transformers_model():
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     model = transformers.LlamaForCausalLM(config)
-    assert untied_pairs(model) == untied_pairs(model.model) == []
+    assert untied_pairs(ModelParts(model)) == untied_pairs(ModelParts(model.model)) == []
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
-    assert untied_pairs(model) == [("model.embed_tokens.weight", "lm_head.weight")]
+    assert untied_pairs(ModelParts(model)) == [("model.embed_tokens.weight", "lm_head.weight")]
     config.tie_word_embeddings = False
-    assert untied_pairs(model) == []
+    assert untied_pairs(ModelParts(model)) == []
