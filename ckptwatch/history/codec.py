@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from ckptwatch.history import columns
 from ckptwatch.history.columns import RowArrays, stored_fields
-from ckptwatch.schema.columns import StatsColumns
+from ckptwatch.schema.columns import NO_COUNT, StatsColumns
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import BINS, SCALAR_FIELDS, TensorStats
 from ckptwatch.schema.trace import Curves, LayerNorms, Trace
@@ -28,7 +28,6 @@ RECORD_FORMAT = 1
 SNAPSHOT_FORMAT = 2
 """Format 1 has a row for each tensor, and format 2 a column for each field."""
 
-_NO_SKETCH = -1
 _SCALARS = (str, int)
 _COLUMNS = list(SCALAR_FIELDS)
 _row_of = operator.attrgetter(*_COLUMNS)
@@ -61,7 +60,7 @@ def dump_snapshot(snapshot: Snapshot) -> tuple[bytes, bytes]:
     histograms = [histogram for each in rows for histogram in each["histogram"].tolist()]
     counts = _end_to_end(histograms, np.int64).reshape(-1, BINS)
     arrays = {
-        "sketch_sizes": np.array([_NO_SKETCH if each is None else len(each) for each in sketches], np.int32),
+        "sketch_sizes": _end_to_end([each.sketch_sizes for each in rows], np.int32),
         "sketches": _end_to_end(sketches, np.float32),
         "has_histogram": np.array([each is not None for each in histograms], bool),
         "histograms": counts.astype(np.min_scalar_type(counts.max(initial=0))),
@@ -70,8 +69,8 @@ def dump_snapshot(snapshot: Snapshot) -> tuple[bytes, bytes]:
     return scalars, safetensors.numpy.save(arrays)
 
 
-def _end_to_end(arrays: list[np.ndarray | None], dtype: type) -> np.ndarray:
-    return np.concatenate([np.empty(0, dtype), *(each for each in arrays if each is not None)])
+def _end_to_end(arrays: Sequence[np.ndarray | None], dtype: type) -> np.ndarray:
+    return np.concatenate([np.empty(0, dtype), *[each for each in arrays if each is not None]])
 
 
 def row_count(content: dict[str, Any]) -> int:
@@ -91,7 +90,7 @@ def load_arrays(data: bytes, count: int) -> RowArrays:
     histogram_index = 0
     for size, has_histogram in zip(sizes, stored["has_histogram"], strict=True):
         sketch = None
-        if size != _NO_SKETCH:
+        if size != NO_COUNT:
             sketch = stored["sketches"][sketch_start : sketch_start + size]
             sketch_start += size
         histogram = None

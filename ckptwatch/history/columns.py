@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptwatch.schema.columns import StatsColumns, is_known
+from ckptwatch.schema.parameters import GradientRecord, Parameter, ParameterTable
 from ckptwatch.schema.records import Json
 from ckptwatch.schema.stats import SCALAR_FIELDS, TensorStats
-from ckptwatch.schema.tables import OptimizerState, OptimizerTable, StatsTable
+from ckptwatch.schema.tables import OptimizerState, OptimizerTable, StatsTable, Table
 
 Hint = Any
 """A type annotation, as `typing.get_type_hints` gives it."""
@@ -33,6 +34,7 @@ _MOST_DISTINCT = 256
 _FLOAT = np.dtype("<f8")
 _TABLES: dict[Hint, Hint] = {
     StatsTable: dict[str, TensorStats],
+    ParameterTable | None: dict[str, Parameter] | None,
     OptimizerTable | None: dict[str, OptimizerState] | None,
 }
 """What a snapshot's tables are read as."""
@@ -69,9 +71,11 @@ def pack(values: Sequence[object], rows: list[StatsColumns]) -> Json:
         return _pack_containers(values, rows)
     if kinds == {TensorStats}:
         return _pack_stats(StatsColumns.of(typing.cast(Sequence[TensorStats], values)), rows)
-    if kinds <= {StatsTable, OptimizerTable}:
-        (table,) = values  # Only a snapshot has tables, and each is stored by itself.
-        return _pack_table(typing.cast(StatsTable | OptimizerTable, table), rows)
+    if isinstance(values[0], Table):
+        (table,) = typing.cast(
+            Sequence[Table[object]], values
+        )  # Only a snapshot has tables, and it is alone.
+        return {"lengths": [len(table)], "keys": table.names, "items": _pack_rows(table, rows)}
     return _pack_records(values, rows)
 
 
@@ -101,7 +105,7 @@ def _pack_numbers(numbers: np.ndarray) -> Json:
         return _plain(numbers.tolist())
     if numbers.dtype.kind == "f":
         return {"floats": _text_of(numbers.astype(_FLOAT, copy=False).tobytes())}
-    distinct = np.unique(numbers)
+    distinct = numbers[:1] if numbers.min() == numbers.max() else np.unique(numbers)
     if len(distinct) > _MOST_DISTINCT:
         return numbers.tolist()
     codes = np.searchsorted(distinct, numbers).astype(np.uint8)
@@ -125,20 +129,22 @@ def _pack_records(records: Sequence[Any], rows: list[StatsColumns]) -> Json:
     return {"fields": {name: pack(list(map(operator.attrgetter(name), records)), rows) for name in names}}
 
 
-def _pack_table(table: StatsTable | OptimizerTable, rows: list[StatsColumns]) -> Json:
-    """It is stored as the dict of its records would be."""
+def _pack_rows(table: Table[object], rows: list[StatsColumns]) -> Json:
+    """What `pack` would make of the table's records."""
     if isinstance(table, StatsTable):
-        items = _pack_stats(table.columns, rows)
-    else:
-        slots = {
-            "lengths": _pack_repetitive(table.slot_counts),
-            "keys": _pack_repetitive(table.slots["name"].tolist()),
-            "items": _pack_stats(table.slots, rows),
-        }
-        items = {
-            "fields": {"group": pack(table.groups, rows), "step": pack(table.steps, rows), "slots": slots}
-        }
-    return {"lengths": [len(table)], "keys": table.names, "items": items}
+        return _pack_stats(table.columns, rows)
+    if isinstance(table, ParameterTable):
+        is_traced = table.gradients.updates > 0
+        gradients = {"fields": _pack_fields(GradientRecord, table.gradients.take(is_traced))}
+        fields = _pack_fields(Parameter, table.columns)
+        return {"fields": {**fields, "gradient": {"present": _pack_numbers(is_traced), "values": gradients}}}
+    assert isinstance(table, OptimizerTable)
+    slots = {
+        "lengths": _pack_repetitive(table.slot_counts),
+        "keys": _pack_repetitive(table.slots["name"].tolist()),
+        "items": _pack_stats(table.slots, rows),
+    }
+    return {"fields": {"group": pack(table.groups, rows), "step": pack(table.steps, rows), "slots": slots}}
 
 
 def _pack_stats(columns: StatsColumns, rows: list[StatsColumns]) -> Json:
@@ -146,16 +152,25 @@ def _pack_stats(columns: StatsColumns, rows: list[StatsColumns]) -> Json:
         return []
     first_row = sum(map(len, rows))
     rows.append(columns)
-    fields = {}
-    for name in SCALAR_FIELDS:
-        column = columns[name]
-        if column.dtype.kind == "O":
-            fields[name] = pack(column.tolist(), rows)
-        elif (is_present := is_known(column)).all():
-            fields[name] = _pack_numbers(column)
-        else:
-            fields[name] = {"present": _pack_numbers(is_present), "values": _pack_numbers(column[is_present])}
-    return {"first_row": first_row, "fields": fields}
+    return {
+        "first_row": first_row,
+        "fields": _pack_fields(TensorStats, map(columns.__getitem__, SCALAR_FIELDS)),
+    }
+
+
+def _pack_fields(cls: type, columns: Iterable[np.ndarray]) -> dict[str, Json]:
+    """The columns are those of the first fields of `cls`, in their order."""
+    return dict(zip(stored_fields(cls), map(_pack_array, columns), strict=False))
+
+
+def _pack_array(column: np.ndarray) -> Json:
+    """For a field of a table, which holds no statistics of its own."""
+    if column.dtype.kind == "O":
+        return pack(column.tolist(), [])
+    is_present = is_known(column)
+    if is_present.all():
+        return _pack_numbers(column)
+    return {"present": _pack_numbers(is_present), "values": _pack_numbers(column[is_present])}
 
 
 def _joined(members: Iterable[Iterable[object]]) -> list[object]:

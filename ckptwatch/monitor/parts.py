@@ -31,9 +31,19 @@ class ModelParts:
         return dict(self._module.named_buffers(remove_duplicate=False))
 
     @functools.cached_property
+    def ids(self) -> list[int]:
+        """The id of each of `parameters`."""
+        return list(map(id, self.parameters.values()))
+
+    @functools.cached_property
     def first_names(self) -> dict[int, str]:
         """Each parameter's first name, by its id."""
-        return dict(zip(map(id, reversed(self.parameters.values())), reversed(self.parameters), strict=True))
+        return dict(zip(reversed(self.ids), reversed(self.parameters), strict=True))
+
+    @functools.cached_property
+    def own_names(self) -> list[str]:
+        """The first name of each of `parameters`."""
+        return list(map(self.first_names.__getitem__, self.ids))
 
     @functools.cached_property
     def renormed(self) -> set[int]:

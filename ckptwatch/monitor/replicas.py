@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from ckptwatch.checkpoint import Checkpoint, open_checkpoint
 from ckptwatch.checkpoint import compat as torch_compat
 from ckptwatch.scan.engine import scan
-from ckptwatch.scan.inventory import WEIGHTS
 from ckptwatch.scan.items import Item
+from ckptwatch.scan.plan import WEIGHTS
 from ckptwatch.scan.snapshots import Results
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats

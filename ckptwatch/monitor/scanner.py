@@ -157,7 +157,7 @@ class SaveScan:
         failures = [item for item in others or () if isinstance(item, str)]
         parts = [item for item in others or () if not isinstance(item, str)]
         if live.training:
-            live.training.name_state(measurement.inventory.checkpoint)
+            live.training.name_state(measurement.plan.checkpoint)
 
         if live.is_sharded:
             if failures:

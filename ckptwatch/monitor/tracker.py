@@ -11,13 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ckptwatch.monitor.clearing import Clearing, LostPasses, plain_gradient
 from ckptwatch.monitor.parts import ModelParts
 from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.scan.training_facts import group_of
-from ckptwatch.schema.columns import records_from
-from ckptwatch.schema.snapshot import Group, Loss, Parameter, Snapshot
-from ckptwatch.schema.steps import GradientRecord
+from ckptwatch.schema.columns import objects
+from ckptwatch.schema.parameters import GradientColumns, ParameterColumns, ParameterTable
+from ckptwatch.schema.snapshot import Group, Loss, Snapshot
+from ckptwatch.schema.tables import is_among
 
 if TYPE_CHECKING:
     import torch
@@ -174,7 +177,7 @@ class Tracker:
         )
 
     def training_state(
-        self, parts: ModelParts, optimizers: Sequence[Optimizer], gradients: Mapping[str, GradientRecord]
+        self, parts: ModelParts, optimizers: Sequence[Optimizer], gradients: GradientColumns
     ) -> TrainingState:
         """How each parameter is being trained. This waits for the device."""
         groups = {}
@@ -190,22 +193,20 @@ class Tracker:
                 for member_id in member_ids:
                     group_keys.setdefault(member_id, key)
 
+        names = list(parts.parameters)
         tensors = parts.parameters.values()
-        ids = list(map(id, tensors))
-        first_names = list(map(parts.first_names.__getitem__, ids))
         pruned = {f"{name.removesuffix('_mask')}_orig" for name in parts.buffers if name.endswith("_mask")}
-        fields: dict[str, Iterable[object]] = {
-            "requires_grad": [tensor.requires_grad for tensor in tensors],
-            "group": map(group_keys.get, ids),
-            "has_grad": map(self._had_gradient.get, ids),
-            "was_trainable": map(self._was_trainable.get, ids),
-            "dtype": [_name_of(tensor.dtype) for tensor in tensors],
-            "pruned": map(pruned.__contains__, parts.parameters),
-            "renormed": map(parts.renormed.__contains__, ids),
-            "gradient": map(gradients.get, first_names),
-        }
-        parameters = dict(zip(parts.parameters, records_from(Parameter, len(ids), fields), strict=True))
-        ties = {name: first for name, first in zip(parameters, first_names, strict=True) if first != name}
+        columns = ParameterColumns(
+            requires_grad=np.array([tensor.requires_grad for tensor in tensors], bool),
+            group=objects(list(map(group_keys.get, parts.ids))),
+            has_grad=objects(list(map(self._had_gradient.get, parts.ids))),
+            was_trainable=objects(list(map(self._was_trainable.get, parts.ids))),
+            dtype=objects([_name_of(tensor.dtype) for tensor in tensors]),
+            pruned=is_among(names, pruned),
+            renormed=np.isin(parts.ids, list(parts.renormed)),
+        )
+        parameters = ParameterTable(names, columns, gradients)
+        ties = {name: first for name, first in zip(names, parts.own_names, strict=True) if first != name}
         return TrainingState(parameters, frozenset(parts.buffers), ties, groups, members)
 
     def state(self) -> dict[str, object]:

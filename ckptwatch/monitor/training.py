@@ -17,6 +17,7 @@ from ckptwatch.monitor.tracker import Tracker
 from ckptwatch.monitor.training_state import TrainingState
 from ckptwatch.policy import Policy
 from ckptwatch.schema.incidents import Incident
+from ckptwatch.schema.parameters import GradientColumns
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.steps import StepSummary
 from ckptwatch.schema.trace import Trace
@@ -205,10 +206,11 @@ class Training:
     def state_of(self, model: LiveModel | None, parts: ModelParts | None = None) -> TrainingState | None:
         if model is None or model.hides_parameters or not model.optimizers:
             return None
-        gradients = {}
+        parts = parts or ModelParts(model.module)
+        gradients = GradientColumns.blank(len(parts.parameters))
         if self.tracer and self._log:
-            gradients = self._log.gradients.records(self.tracer.reader.parameters.names)
-        return self.tracker.training_state(parts or ModelParts(model.module), model.optimizers, gradients)
+            gradients = self._log.gradients.columns(self.tracer.reader.parameters.numbers_of(parts.own_names))
+        return self.tracker.training_state(parts, model.optimizers, gradients)
 
     @property
     def _log(self) -> StepLog | None:

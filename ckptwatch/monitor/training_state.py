@@ -6,8 +6,12 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from ckptwatch.checkpoint import Checkpoint
-from ckptwatch.schema.snapshot import Group, Parameter, Snapshot
+from ckptwatch.schema.parameters import ParameterTable
+from ckptwatch.schema.snapshot import Group, Snapshot
+from ckptwatch.schema.tables import ABSENT
 from ckptwatch.util.names import module_of, plain_name
 
 
@@ -15,7 +19,7 @@ from ckptwatch.util.names import module_of, plain_name
 class TrainingState:
     """The state of training at one save, by the live model's names."""
 
-    parameters: dict[str, Parameter] = field(default_factory=dict)
+    parameters: ParameterTable
     buffers: frozenset[str] = frozenset()
     ties: dict[str, str] = field(default_factory=dict)
     groups: dict[str, Group] = field(default_factory=dict)
@@ -38,14 +42,7 @@ class TrainingState:
     def added_to(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with this state, under the saved names."""
         saved_name = name_finder(snapshot.tensors.keys())
-        saved_names = zip(map(saved_name, self.parameters), self.parameters.values(), strict=True)
-        parameters = {saved: parameter for saved, parameter in saved_names if saved}
-        for name, parameter in self.parameters.items() if snapshot.quantized else ():
-            if parameter.requires_grad and not saved_name(name):
-                # Where a quantized layer's scale is trained, the layer moves although its codes are frozen.
-                layer = saved_name(f"{module_of(name)}.weight")
-                if layer in snapshot.quantized:
-                    parameters[layer] = parameter
+        parameters = self._saved_parameters(snapshot)
         ties = dict(snapshot.ties)
         for name, first_name in self.ties.items():
             saved = saved_name(name)
@@ -54,9 +51,11 @@ class TrainingState:
                 ties[saved] = saved_first
         buffers = frozenset(filter(None, map(saved_name, self.buffers)))
         groups = self.groups or snapshot.groups
-        saved_dtypes = dict(zip(snapshot.tensors, snapshot.tensors.columns["dtype"].tolist(), strict=True))
-        is_as_live = [saved_dtypes.get(name) == each.dtype for name, each in self.parameters.items()]
-        mirrors_model = all(is_as_live) and len(snapshot.tensors) == len(parameters) + len(buffers)
+        rows = snapshot.tensors.rows_of(self.parameters.names)
+        has_all = ABSENT not in rows and len(snapshot.tensors) == len(parameters) + len(buffers)
+        mirrors_model = has_all and np.array_equal(
+            snapshot.tensors.columns["dtype"][rows], self.parameters.columns.dtype
+        )
         return replace(
             snapshot,
             parameters=parameters,
@@ -65,6 +64,20 @@ class TrainingState:
             groups=groups,
             mirrors_model=mirrors_model,
         )
+
+    def _saved_parameters(self, snapshot: Snapshot) -> ParameterTable:
+        live = self.parameters
+        if ABSENT not in snapshot.tensors.rows_of(live.names):
+            return live
+        saved_name = name_finder(snapshot.tensors.keys())
+        rows = {saved: row for row, saved in enumerate(map(saved_name, live)) if saved}
+        for row, name in enumerate(live) if snapshot.quantized else ():
+            if live.columns.requires_grad[row] and not saved_name(name):
+                # Where a quantized layer's scale is trained, the layer moves although its codes are frozen.
+                layer = saved_name(f"{module_of(name)}.weight")
+                if layer in snapshot.quantized:
+                    rows[layer] = row
+        return live.take(np.array(list(rows.values()), np.intp), list(rows))
 
 
 def name_finder(saved_names: Collection[str]) -> Callable[[str], str | None]:

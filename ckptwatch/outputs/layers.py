@@ -51,7 +51,8 @@ def representatives(snapshot: Snapshot, count: int) -> list[str]:
 
     Trained tensors are preferred to frozen ones, matrices to vectors, and all of those to buffers.
     """
-    parameters = snapshot.parameters or {}
+    parameters = snapshot.parameters
+    frozen = set(parameters.where(~parameters.columns.requires_grad) if parameters else ())
     trained_matrices: list[str] = []
     trained_vectors: list[str] = []
     frozen_matrices: list[str] = []
@@ -61,7 +62,7 @@ def representatives(snapshot: Snapshot, count: int) -> list[str]:
         if name not in snapshot.weights:
             if stats.scanned and stats.numel and stats.is_float and name not in snapshot.ties:
                 buffers.append(name)
-        elif name in parameters and not parameters[name].requires_grad:
+        elif name in frozen:
             tier = frozen_matrices if stats.is_matrix else frozen_vectors
             tier.append(name)
         else:

@@ -60,7 +60,8 @@ class Context:
     @functools.cached_property
     def rewritten_by_design(self) -> frozenset[str]:
         """The tensors whose movement the optimizer need not explain."""
-        renormed = {name for name, each in (self._snapshot.parameters or {}).items() if each.renormed}
+        parameters = self._snapshot.parameters
+        renormed = set(parameters.where(parameters.columns.renormed) if parameters else ())
         return self.masked | self.just_pruned | self.followers | self.merged | renormed
 
     @functools.cached_property
@@ -91,7 +92,8 @@ class Context:
         snapshot = self._snapshot
         if self._interval is None or not snapshot.parameters:
             return frozenset()
-        untrained = (name for name, each in snapshot.parameters.items() if not (each.has_grad and each.group))
+        columns = snapshot.parameters.columns
+        untrained = snapshot.parameters.where(~(columns.has_grad.astype(bool) & columns.group.astype(bool)))
         if not any(map(snapshot.changes.get, untrained)):
             return frozenset()
         trained: dict[tuple[object, ...], list[str]] = defaultdict(list)
@@ -119,7 +121,7 @@ class Context:
         snapshot = self._snapshot
         if self._interval is None or not snapshot.parameters:
             return frozenset()
-        fixed = (name for name, each in snapshot.parameters.items() if not each.requires_grad)
+        fixed = snapshot.parameters.where(~snapshot.parameters.columns.requires_grad)
         if not any(map(snapshot.changes.get, fixed)):
             return frozenset()
         frozen = []
@@ -144,20 +146,16 @@ class Context:
     @functools.cached_property
     def unused(self) -> frozenset[str]:
         """The trainable parameters that have never had a gradient other than zero."""
+        parameters = self._snapshot.parameters
+        if parameters is None:
+            return frozenset()
         found = set()
-        followers = self.followers
-        for name, parameter in (self._snapshot.parameters or {}).items():
-            if not parameter.requires_grad or name in followers:
-                continue
-            if parameter.gradient:
-                is_unused = not parameter.gradient.active
-            else:
-                is_unused = parameter.has_grad is False and not any(
-                    s.changes.get(name) for s in self._past.saves
-                )
-            if is_unused:
+        inactive = parameters.where(parameters.columns.requires_grad & (parameters.gradients.active == 0))
+        for name, parameter in inactive.items():
+            has_moved = any(save.changes.get(name) for save in self._past.saves)
+            if parameter.gradient or (parameter.has_grad is False and not has_moved):
                 found.add(name)
-        return frozenset(found)
+        return frozenset(found - self.followers)
 
     @functools.cached_property
     def switched_off(self) -> frozenset[str]:

@@ -15,7 +15,7 @@ from ckptwatch.schema.columns import StatsColumns
 from ckptwatch.schema.findings import Report
 from ckptwatch.schema.snapshot import Group, Snapshot
 from ckptwatch.schema.stats import TensorStats
-from ckptwatch.schema.tables import ABSENT, names_where
+from ckptwatch.schema.tables import ABSENT, is_among, names_where
 
 WINDOW = 6
 """How many saves without errors are remembered."""
@@ -126,12 +126,12 @@ class Interval:
     @functools.cached_property
     def usual_distances(self) -> np.ndarray:
         """How far each tensor at the end moved. NaN if it rested, drew a warning or was frozen for a time."""
-        parameters = self.end.parameters or {}
-        unusual = self.flagged | {name for name, each in parameters.items() if each.was_trainable is None}
+        unusual = set(self.flagged)
+        if parameters := self.end.parameters:
+            unusual.update(parameters.where(np.equal(parameters.columns.was_trainable, np.array(None))))
         distances = self.end.changes_of(self.end.tensors.names)
         distances[distances == 0] = np.nan
-        rows = self.end.tensors.rows_of(list(unusual))
-        distances[rows[rows != ABSENT]] = np.nan
+        distances[is_among(self.end.tensors.names, unusual)] = np.nan
         return distances
 
     @functools.cached_property

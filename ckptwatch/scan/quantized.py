@@ -9,8 +9,8 @@ from dataclasses import replace
 from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.quantized.layer import DecodedLayer, QuantizedLayer
 from ckptwatch.scan.engine import Scanned, scan, scan_columns
-from ckptwatch.scan.inventory import Inventory
 from ckptwatch.scan.items import Item
+from ckptwatch.scan.plan import ScanPlan
 from ckptwatch.schema.snapshot import Quantization
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.util.progress import Meter
@@ -28,18 +28,18 @@ class KnownLayers:
         self._known: dict[Hashable, tuple[TensorStats, str | None]] = {}
         """Each layer's statistics and its fault."""
 
-    def scan(self, inventory: Inventory, threads: int | None, meter: Meter | None) -> Scanned:
+    def scan(self, plan: ScanPlan, threads: int | None, meter: Meter | None) -> Scanned:
         """The same as `scan_columns`, from memory where that has the answer."""
         layers = {}
-        for index, layer in enumerate((*inventory.weights.values(), *inventory.others.values())):
+        for index, layer in enumerate((*plan.weights.values(), *plan.others.values())):
             if not isinstance(layer, DecodedLayer) or layer.unreadable:
                 continue
             if not any(part.shard for part in layer.inputs.values()):
                 layers[index] = layer
         if not layers:
-            return scan_columns(inventory.columns(), threads, meter)
+            return scan_columns(plan.columns(), threads, meter)
 
-        items = inventory.items
+        items = plan.items
         keys: dict[int, Hashable] = {}
         for index, digests in zip(layers, _digests_of(list(layers.values()), threads, meter), strict=True):
             keys[index] = (items[index].detailed, layers[index].recipe, digests)

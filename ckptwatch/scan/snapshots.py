@@ -17,8 +17,8 @@ from ckptwatch.checkpoint.tensors.base import ties_among
 from ckptwatch.scan import training_facts
 from ckptwatch.scan.engine import Result, Scanned, scan_columns
 from ckptwatch.scan.hyperparameters import hyperparameters_of
-from ckptwatch.scan.inventory import Inventory, Place
 from ckptwatch.scan.items import Item
+from ckptwatch.scan.plan import Place, ScanPlan
 from ckptwatch.scan.quantized import KnownLayers, describe_undecoded, quantization_of
 from ckptwatch.scan.schedules import setup_of
 from ckptwatch.scan.spectra import spectrum
@@ -38,19 +38,19 @@ Results = dict[Place, Result]
 class Measurement(NamedTuple):
     """A checkpoint's tensors, and what a scan has found in them."""
 
-    inventory: Inventory
+    plan: ScanPlan
     scanned: Scanned
 
     @classmethod
-    def combined(cls, inventory: Inventory, parts: Sequence[Results]) -> Measurement:
+    def combined(cls, plan: ScanPlan, parts: Sequence[Results]) -> Measurement:
         """Put the results of all processes together."""
         records = []
-        for place, item in zip(inventory.places(), inventory.items, strict=True):
+        for place, item in zip(plan.places(), plan.items, strict=True):
             records.append(_combined(item, [results[place] for results in parts if place in results]))
-        return cls(inventory, Scanned(StatsColumns.of(records), {}))
+        return cls(plan, Scanned(StatsColumns.of(records), {}))
 
     def results(self) -> Results:
-        return dict(zip(self.inventory.places(), self.scanned.results(), strict=True))
+        return dict(zip(self.plan.places(), self.scanned.results(), strict=True))
 
 
 def measure(
@@ -64,10 +64,10 @@ def measure(
 
     With `known`, a frozen layer is not decoded again. Without `arrays`, no fingerprint or histogram is kept.
     """
-    inventory = Inventory(checkpoint, arrays)
+    plan = ScanPlan(checkpoint, arrays)
     if known:
-        return Measurement(inventory, known.scan(inventory, threads, meter))
-    return Measurement(inventory, scan_columns(inventory.columns(), threads, meter))
+        return Measurement(plan, known.scan(plan, threads, meter))
+    return Measurement(plan, scan_columns(plan.columns(), threads, meter))
 
 
 def snapshot_of(measurement: Measurement, others: Sequence[Results] = (), spectra: bool = False) -> Snapshot:
@@ -78,22 +78,21 @@ def snapshot_of(measurement: Measurement, others: Sequence[Results] = (), spectr
         others: What the other processes have found, if they hold shards of the tensors.
         spectra: Whether to read the matrices again, for their largest singular values.
     """
-    inventory = measurement.inventory
-    checkpoint = inventory.checkpoint
+    plan = measurement.plan
+    checkpoint = plan.checkpoint
     if others or measurement.scanned.tallies:
-        measurement = Measurement.combined(inventory, [measurement.results(), *others])
+        measurement = Measurement.combined(plan, [measurement.results(), *others])
     columns = measurement.scanned.columns
-    first_other = len(inventory.weights)
-    first_slot = first_other + len(inventory.others)
-    weights = StatsTable(list(inventory.weights), columns.take(slice(first_other)))
-    # These are copied, or they would keep the weights' arrays alive once the snapshot has dropped them.
-    other_columns = columns.take(slice(first_other, first_slot)).without_arrays()
-    slot_columns = columns.take(slice(first_slot, None)).without_arrays()
+    first_other = len(plan.weights)
+    first_slot = first_other + len(plan.others)
+    weights = StatsTable(list(plan.weights), columns.section(0, first_other))
+    other_columns = columns.section(first_other, first_slot)
+    slot_columns = columns.section(first_slot, len(columns))
 
     not_checked = list(checkpoint.contents.unread)
     if not columns.scanned.all():
-        not_checked += _unread_remarks(inventory.items)
-    if spectra and any(tensor.shard for tensor in inventory.weights.values()):
+        not_checked += _unread_remarks(plan.items)
+    if spectra and any(tensor.shard for tensor in plan.weights.values()):
         not_checked.append(
             "ckptwatch could not measure the spectra of sharded matrices, because no rank holds them whole."
         )
@@ -101,15 +100,15 @@ def snapshot_of(measurement: Measurement, others: Sequence[Results] = (), spectr
         step=checkpoint.step,
         epoch=checkpoint.epoch,
         tensors=weights,
-        ties=ties_among(inventory.weights),
-        other_weights=StatsTable(list(inventory.others), other_columns),
+        ties=ties_among(plan.weights),
+        other_weights=StatsTable(list(plan.others), other_columns),
         # Lightning's weight averaging saves the average as the weights, and the trained ones under this key.
         averaged="current_model_state" in checkpoint.others,
         groups=training_facts.groups(checkpoint),
-        optimizer_state=_optimizer_state(inventory, slot_columns) if checkpoint.optimizers else None,
+        optimizer_state=_optimizer_state(plan, slot_columns) if checkpoint.optimizers else None,
         metrics=training_facts.metrics(checkpoint),
         progress=training_facts.progress(checkpoint),
-        spectra=_spectra(inventory.weights, weights) if spectra else {},
+        spectra=_spectra(plan.weights, weights) if spectra else {},
         damage=damage_records(checkpoint.contents.damage),
         quantized=quantization_of(checkpoint),
         undecoded=describe_undecoded(checkpoint),
@@ -146,11 +145,11 @@ def _combined(item: Item, results: list[Result]) -> TensorStats:
     return TensorStats(*item.header)
 
 
-def _optimizer_state(inventory: Inventory, slots: StatsColumns) -> OptimizerTable:
+def _optimizer_state(plan: ScanPlan, slots: StatsColumns) -> OptimizerTable:
     """The state by each parameter's name."""
     groups: dict[str, str | None] = {}
     steps: list[float | None] = []
-    for number, optimizer in enumerate(inventory.checkpoint.optimizers):
+    for number, optimizer in enumerate(plan.checkpoint.optimizers):
         owners = training_facts.owners(optimizer, number)
         for key in optimizer.state:
             name, group = owners.get(key) or (training_facts.fallback_name(key, number), None)
@@ -161,7 +160,7 @@ def _optimizer_state(inventory: Inventory, slots: StatsColumns) -> OptimizerTabl
             steps += optimizer.state.steps
         else:
             steps += [scalar(slots.get(COUNTER)) for slots in optimizer.state.values()]
-    return OptimizerTable(list(groups), list(groups.values()), steps, inventory.slot_counts(), slots)
+    return OptimizerTable(list(groups), list(groups.values()), steps, plan.slot_counts(), slots)
 
 
 def _spectra(tensors: Mapping[str, Tensor], weights: StatsTable) -> dict[str, Spectrum]:

@@ -153,7 +153,8 @@ class Tally:
 
     def finish(self, header: Header) -> TensorStats:
         """The record of the tensor, which this tally must cover wholly."""
-        return replace(StatsColumns(blank_fields(1) | self.fields(True)).record(0), **header._asdict())
+        stats = StatsColumns(blank_fields(1) | self.fields(keeps_arrays=True)).record(0)
+        return replace(stats, name=header.name, shape=header.shape, dtype=header.dtype, numel=header.numel)
 
     def fields(self, keeps_arrays: bool) -> Fields:
         """The same as `Rows.fields`, for the one tensor that this tally covers wholly."""

@@ -12,8 +12,8 @@ from ckptwatch.checkpoint import Checkpoint, Tensor
 from ckptwatch.checkpoint.tensors.base import Scratch, Shard
 from ckptwatch.checkpoint.tensors.storage import Storage
 from ckptwatch.scan.engine import scan
-from ckptwatch.scan.inventory import Inventory, Place
 from ckptwatch.scan.items import Item
+from ckptwatch.scan.plan import Place, ScanPlan
 from ckptwatch.scan.snapshots import Measurement, Results, damage_records
 from ckptwatch.scan.tally import Tally
 from ckptwatch.schema.snapshot import Damage
@@ -37,10 +37,10 @@ def world_size() -> int:
 
 def measure_together(checkpoint: Checkpoint, meter: Meter | None) -> tuple[Measurement, list[Damage]]:
     """Each process scans an equal share of all the values. A failure on one is raised on all."""
-    inventory = Inventory(checkpoint)
+    plan = ScanPlan(checkpoint)
     results: Results = {}
     damage: list[Damage] = []
-    for rank, outcome in enumerate(_outcomes_of_all_ranks(inventory, meter)):
+    for rank, outcome in enumerate(_outcomes_of_all_ranks(plan, meter)):
         if isinstance(outcome, DamagedCheckpointError):
             raise DamagedCheckpointError(f"Rank {rank}: {outcome}")
         if isinstance(outcome, Exception):
@@ -51,17 +51,17 @@ def measure_together(checkpoint: Checkpoint, meter: Meter | None) -> tuple[Measu
                 result = Tally.merged([earlier, result])
             results[place] = result
         damage += outcome.damage
-    return Measurement.combined(inventory, [results]), damage
+    return Measurement.combined(plan, [results]), damage
 
 
-def _outcomes_of_all_ranks(inventory: Inventory, meter: Meter | None) -> list[_RankOutcome | Exception]:
+def _outcomes_of_all_ranks(plan: ScanPlan, meter: Meter | None) -> list[_RankOutcome | Exception]:
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
     try:
         outcome: _RankOutcome | Exception
         try:
-            outcome = _measure_share(inventory, dist.get_rank(), dist.get_world_size(), meter)
+            outcome = _measure_share(plan, dist.get_rank(), dist.get_world_size(), meter)
         except Exception as error:  # The other ranks are waiting, so it is sent and not raised.
             outcome = error
         outcomes = [outcome] * dist.get_world_size()
@@ -71,10 +71,10 @@ def _outcomes_of_all_ranks(inventory: Inventory, meter: Meter | None) -> list[_R
         dist.destroy_process_group()
 
 
-def _measure_share(inventory: Inventory, rank: int, ranks: int, meter: Meter | None) -> _RankOutcome:
+def _measure_share(plan: ScanPlan, rank: int, ranks: int, meter: Meter | None) -> _RankOutcome:
     """With all tensors laid end to end, scan this rank's range of them."""
-    checkpoint = inventory.checkpoint
-    placed = zip(inventory.places(), inventory.items, strict=True)
+    checkpoint = plan.checkpoint
+    placed = zip(plan.places(), plan.items, strict=True)
     items = {place: item for place, item in placed if not item.tensor.unreadable}
     share_size = sum(item.tensor.numel for item in items.values()) // ranks + 1
     share_start = rank * share_size

@@ -20,7 +20,6 @@ import numpy as np
 from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.stats import BINS, QUANTILES, TensorStats, is_matrix_shape
 
-Value = TypeVar("Value")
 Key = TypeVar("Key", bound=Hashable)
 
 Fields = dict[str, np.ndarray]
@@ -43,6 +42,8 @@ class StatsColumns:
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
+        self._selected = fields
+        """The fields at `_rows`, as far as they have been asked for."""
         self._rows = np.arange(len(fields["name"]))
         """The rows of `_fields` that belong here. Selections share the fields and the records."""
         self._records = np.empty(len(self._rows), object)
@@ -59,19 +60,29 @@ class StatsColumns:
         return len(self._rows)
 
     def __getitem__(self, field: str) -> np.ndarray:
-        """One field as it is held. See `is_known` for what stands for None."""
-        return np.asarray(self._fields[field][self._rows])
+        """One field as it is held, which must not be changed. See `is_known` for what stands for None."""
+        if field not in self._selected:
+            self._selected[field] = self._fields[field][self._rows]
+        return self._selected[field]
 
-    def take(self, rows: np.ndarray | slice) -> StatsColumns:
-        """Some of the rows, which are given as indices, as a mask or as a slice."""
+    def take(self, rows: np.ndarray) -> StatsColumns:
+        """Some of the rows, which are given as indices or as a mask."""
+        chosen = self._rows[rows]
+        if np.array_equal(chosen, self._rows):
+            return self  # So what has been worked out is not lost.
         selection = object.__new__(StatsColumns)
         selection._fields = self._fields
+        selection._selected = {}
         selection._records = self._records
-        selection._rows = self._rows[rows]
+        selection._rows = chosen
         return selection
 
+    def section(self, start: int, stop: int) -> StatsColumns:
+        """A copy of a range of rows, which keeps the arrays of no other rows alive."""
+        return StatsColumns({name: self[name][start:stop].copy() for name in FIELDS})
+
     def without_arrays(self) -> StatsColumns:
-        """A copy without the fingerprints and histograms. It keeps no other rows alive."""
+        """A copy without the fingerprints and histograms."""
         nothing = np.empty(len(self), object)
         return StatsColumns({name: self[name] for name in FIELDS} | {"sketch": nothing, "histogram": nothing})
 
@@ -86,8 +97,8 @@ class StatsColumns:
         """This is several times as fast as asking for each `record`."""
         missing = self._rows[~self._records[self._rows].astype(bool)]
         if len(missing):
-            values = {name: values_of(column[missing]) for name, column in self._fields.items()}
-            self._records[missing] = objects(records_from(TensorStats, len(missing), values))
+            values = {name: _values_of(column[missing]) for name, column in self._fields.items()}
+            self._records[missing] = objects(_records_from(len(missing), values))
         return list(self._records[self._rows].tolist())
 
     @functools.cached_property
@@ -140,6 +151,13 @@ class StatsColumns:
     def abs_max(self) -> np.ndarray:
         return _or_zero(np.maximum(np.abs(self.lowest), np.abs(self.highest)))
 
+    @functools.cached_property
+    def sketch_sizes(self) -> np.ndarray:
+        """The length of each fingerprint, or `NO_COUNT`."""
+        return np.array(
+            [NO_COUNT if each is None else len(each) for each in self["sketch"].tolist()], np.int32
+        )
+
     def share_within(self, limits: np.ndarray) -> np.ndarray:
         """The share of each tensor's values whose magnitude is below its limit. NaN without a histogram.
 
@@ -180,14 +198,11 @@ def objects(values: Collection[object]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def records_from(cls: type[Value], count: int, values: Mapping[str, Iterable[object]]) -> list[Value]:
-    """Make `count` records of a dataclass with slots, from the values of each of its fields.
-
-    This fills one field at a time, which is three times as fast as calling a frozen class for each record.
-    """
-    records = list(map(object.__new__, itertools.repeat(cls, count)))
-    for name in vars(cls)["__slots__"]:
-        deque(map(vars(cls)[name].__set__, records, values[name]), maxlen=0)
+def _records_from(count: int, values: Mapping[str, Iterable[object]]) -> list[TensorStats]:
+    """This fills one field at a time, which is three times as fast as calling a frozen class for each."""
+    records = list(map(object.__new__, itertools.repeat(TensorStats, count)))
+    for name in FIELDS:
+        deque(map(vars(TensorStats)[name].__set__, records, values[name]), maxlen=0)
     return records
 
 
@@ -202,7 +217,7 @@ def _column_of(field: str, values: Iterable[Any]) -> np.ndarray:
     return objects(list(values))
 
 
-def values_of(column: np.ndarray) -> list[Any]:
+def _values_of(column: np.ndarray) -> list[Any]:
     """A field's values as a record has them."""
     values = column.tolist()
     if column.dtype.kind == "O":
@@ -213,7 +228,7 @@ def values_of(column: np.ndarray) -> list[Any]:
 
 
 def _value_at(column: np.ndarray, row: int) -> Any:
-    """One of `values_of`."""
+    """One of `_values_of`."""
     if column.ndim > 1:
         return None if math.isnan(column[row, 0]) else tuple(column[row].tolist())
     value = column.item(row)

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckptwatch.schema.columns import StatsColumns
+from ckptwatch.schema.columns import NO_COUNT, StatsColumns
 from ckptwatch.schema.stats import SKETCH_SIZE
 from ckptwatch.schema.tables import StatsTable
 from ckptwatch.util.names import plain_name
 
 _BATCH_VALUES = 1 << 15
 """So many values are worked on at once, which stay in the processor's cache."""
-_NO_SKETCH = -1
 
 
 def distances(new: StatsColumns, old: StatsColumns) -> np.ndarray:
@@ -25,8 +24,9 @@ def distances(new: StatsColumns, old: StatsColumns) -> np.ndarray:
 
     new_sketches = new["sketch"]
     old_sketches = old["sketch"]
-    sizes = sketch_sizes(new)
-    sizes[~is_comparable | is_same | (sizes != sketch_sizes(old))] = _NO_SKETCH
+    sizes = np.where(
+        is_comparable & ~is_same & (new.sketch_sizes == old.sketch_sizes), new.sketch_sizes, NO_COUNT
+    )
     units = np.maximum(new["sketch_unit"], old["sketch_unit"])
     new_factors = new["sketch_unit"] / units
     old_factors = old["sketch_unit"] / units
@@ -44,8 +44,8 @@ def combined_fingerprint(weights: StatsTable) -> np.ndarray | None:
     It is the sum of their fingerprints. A hash of each weight's name rotates its fingerprint and picks its
     sign, so that like changes in different tensors don't add up.
     """
-    sizes = sketch_sizes(weights.columns)
-    if not weights or sizes.min() == _NO_SKETCH:
+    sizes = weights.columns.sketch_sizes
+    if not weights or sizes.min() == NO_COUNT:
         return None
     hashes = np.array([zlib.crc32(plain_name(name).encode(errors="replace")) for name in weights], np.int64)
     starts = hashes % SKETCH_SIZE
@@ -59,16 +59,9 @@ def combined_fingerprint(weights: StatsTable) -> np.ndarray | None:
     return total[:SKETCH_SIZE] + total[SKETCH_SIZE:]
 
 
-def sketch_sizes(columns: StatsColumns) -> np.ndarray:
-    """The length of each fingerprint, or -1 where there is none."""
-    return np.array(
-        [_NO_SKETCH if each is None else len(each) for each in columns["sketch"].tolist()], np.int32
-    )
-
-
 def _batches_of_one_size(sizes: np.ndarray) -> Iterator[np.ndarray]:
     """The rows that have a fingerprint, a few at a time."""
-    for size in set(sizes.tolist()) - {_NO_SKETCH}:
+    for size in set(sizes.tolist()) - {NO_COUNT}:
         rows = np.flatnonzero(sizes == size)
         count = _BATCH_VALUES // max(size, 1)
         for start in range(0, len(rows), count):
@@ -78,6 +71,5 @@ def _batches_of_one_size(sizes: np.ndarray) -> Iterator[np.ndarray]:
 def _stacked(sketches: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Fingerprints of one length as the rows of a matrix in float64, each multiplied by its factor."""
     matrix = np.array(sketches.tolist(), np.float64)
-    if (factors != 1).any():
-        matrix *= factors[:, None]
+    matrix *= factors[:, None]
     return matrix

@@ -15,10 +15,11 @@ import numpy as np
 from ckptwatch.schema.columns import StatsColumns, objects
 from ckptwatch.schema.fingerprints import combined_fingerprint, distances
 from ckptwatch.schema.hidden_weights import HiddenWeights
+from ckptwatch.schema.parameters import Parameter, ParameterTable
 from ckptwatch.schema.setup import Setup
 from ckptwatch.schema.stats import TensorStats
-from ckptwatch.schema.steps import GradientRecord, StepSummary
-from ckptwatch.schema.tables import ABSENT, OptimizerTable, StatsTable, names_where
+from ckptwatch.schema.steps import StepSummary
+from ckptwatch.schema.tables import ABSENT, OptimizerTable, StatsTable, is_among, names_where
 from ckptwatch.util.names import leaf_of, plain_name
 
 # A file doesn't record which tensors are buffers, so there they are told by the last part of their name.
@@ -36,28 +37,6 @@ _BUFFER_NAME_PARTS = (
 
 SettingValue = str | int | float | bool | None
 """A hyperparameter as a history stores it. A list is stored as its JSON text."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parameter:
-    """How a tensor is trained. Only the live model knows this, so a snapshot of a file has none."""
-
-    requires_grad: bool
-    """Whether the tensor was trainable at the time of the save."""
-    group: str | None = None
-    """Its parameter group, as a key of `Snapshot.groups`. It is None if no optimizer holds the tensor."""
-    has_grad: bool | None = None
-    """Whether it had a gradient at any of the steps that were sampled since the last save."""
-    was_trainable: bool | None = None
-    """Whether `requires_grad` was set at those steps. It is None if that varied, or if none was sampled."""
-    dtype: str | None = None
-    """Its dtype in the live model. The save may have cast it to another."""
-    pruned: bool = False
-    """Whether `torch.nn.utils.prune` manages it."""
-    renormed: bool = False
-    """Whether it belongs to an embedding with `max_norm`, whose forward pass rewrites it."""
-    gradient: GradientRecord | None = None
-    """What its gradient was from step to step, if the steps were traced and an optimizer holds it."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +221,7 @@ class Snapshot:
     """Whether training had ended when the save was made."""
     expected: str | None = None
     """The reason for a planned change since the last save, if the user has announced one."""
-    parameters: dict[str, Parameter] | None = None
+    parameters: ParameterTable | None = None
     """How each parameter is trained. It is None unless the live model was at hand."""
     buffers: frozenset[str] = frozenset()
     """The names of the tensors that are known to be buffers."""
@@ -289,6 +268,8 @@ class Snapshot:
         """A table may be given as a dict of its records."""
         object.__setattr__(self, "tensors", StatsTable.of(self.tensors))
         object.__setattr__(self, "other_weights", StatsTable.of(self.other_weights))
+        if self.parameters is not None:
+            object.__setattr__(self, "parameters", ParameterTable.of(self.parameters))
         if self.optimizer_state is not None:
             object.__setattr__(self, "optimizer_state", OptimizerTable.of(self.optimizer_state))
 
@@ -306,9 +287,15 @@ class Snapshot:
     def weights(self) -> StatsTable:
         """The floating-point parameters that were scanned. A tied one appears under its first name only."""
         columns = self.tensors.columns
-        is_own_parameter = [name not in self.ties and not self.is_buffer(name) for name in self.tensors]
-        has_float_values = columns.scanned & (columns.numel > 0) & columns.is_float
-        return self.tensors.where(has_float_values & np.array(is_own_parameter, bool))
+        floats = self.tensors.where(columns.scanned & (columns.numel > 0) & columns.is_float)
+        unknown = (
+            floats
+            if self.parameters is None
+            else floats.where(self.parameters.rows_of(floats.names) == ABSENT)
+        )
+        return floats.where(
+            ~is_among(floats.names, {*self.ties, *self.buffers, *filter(self.is_buffer, unknown)})
+        )
 
     def rows_of(self, names: list[str]) -> np.ndarray:
         """Find the row in `tensors.columns` of each tensor's `counterpart`, or -1 where there is none.
@@ -348,12 +335,23 @@ class Snapshot:
     @functools.cached_property
     def group_keys(self) -> dict[str, str]:
         """The key in `groups` of each parameter that an optimizer holds."""
-        return {name: each.group for name, each in (self.parameters or {}).items() if each.group}
+        if self.parameters is None:
+            return {}
+        groups = zip(self.parameters, self.parameters.columns.group.tolist(), strict=True)
+        return {name: group for name, group in groups if group}
 
     @functools.cached_property
     def groups_by_row(self) -> np.ndarray:
         """The same for each of `tensors`, with an empty string for one that no optimizer holds."""
         return objects([self.group_keys.get(name, "") for name in self.tensors])
+
+    def parameter(self, name: str) -> Parameter | None:
+        """Look up how a tensor is trained, if it is known to be a parameter.
+
+        Args:
+            name: A key of `tensors`.
+        """
+        return self.parameters.get(name) if self.parameters else None
 
     def is_buffer(self, name: str) -> bool:
         """Tell whether a tensor is a buffer. Without the live model, this is a guess from its name.

@@ -55,22 +55,6 @@ class InputScale:
     """In the first training batches."""
 
 
-@dataclass(frozen=True, slots=True)
-class GradientRecord:
-    """What one parameter's gradient was at the updates of its optimizer, since the job began."""
-
-    updates: int
-    """The number of those updates."""
-    active: int
-    """In how many it had a gradient other than zero."""
-    idle: int
-    """How many of the latest in a row were without such a gradient."""
-    is_zero: bool
-    """Whether it had a gradient of zero at the latest update, as opposed to a true one or none."""
-    norm: float | None
-    """The mean over the latest few dozen updates, or None if it had no gradient at all in them."""
-
-
 @dataclass(frozen=True)
 class StepSummary:
     """The course of training up to a save."""

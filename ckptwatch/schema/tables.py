@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import Collection, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,8 +20,8 @@ ABSENT = -1
 """The row of a name that a table doesn't have."""
 
 
-class _Table(Mapping[str, Row]):
-    """Looking up one name makes one record. `values` and `items` make them all."""
+class Table(Mapping[str, Row]):
+    """Records by name. Looking up one name makes one record. `values` and `items` make them all."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -80,10 +80,10 @@ class _Table(Mapping[str, Row]):
         raise NotImplementedError
 
     def _records(self) -> Iterable[Row]:
-        raise NotImplementedError
+        return map(self._record, range(len(self)))
 
 
-class StatsTable(_Table[TensorStats]):
+class StatsTable(Table[TensorStats]):
     """The statistics of tensors. A rule asks `columns` which of them could concern it, and looks at those."""
 
     def __init__(self, names: list[str], columns: StatsColumns) -> None:
@@ -131,7 +131,7 @@ class OptimizerState:
     """The statistics of `exp_avg`, `momentum_buffer` and the like, without fingerprints and histograms."""
 
 
-class OptimizerTable(_Table[OptimizerState]):
+class OptimizerTable(Table[OptimizerState]):
     """What the optimizers hold for each parameter.
 
     Args:
@@ -204,9 +204,16 @@ class OptimizerTable(_Table[OptimizerState]):
         slots = map(self.slots.record, range(self._first_slots[row], self._first_slots[row + 1]))
         return OptimizerState(self.groups[row], self.steps[row], {stats.name: stats for stats in slots})
 
-    def _records(self) -> Iterator[OptimizerState]:
-        self.slots.records()
-        return map(self._record, range(len(self)))
+    def _records(self) -> Iterable[OptimizerState]:
+        self.slots.records()  # Making them all at once is faster.
+        return super()._records()
+
+
+def is_among(names: list[str], chosen: Collection[str]) -> np.ndarray:
+    """For each of the names, whether it is one of the chosen."""
+    if not chosen:
+        return np.zeros(len(names), bool)
+    return np.fromiter(map(set(chosen).__contains__, names), bool, len(names))
 
 
 def names_where(names: list[str], mask: np.ndarray) -> list[str]:

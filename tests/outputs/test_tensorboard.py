@@ -21,7 +21,8 @@ from ckptwatch.outputs.layers import evenly_spaced, group_by_module
 from ckptwatch.outputs.tensorboard.board import Board, FolderWriter, overview
 from ckptwatch.outputs.tensorboard.heat import COLUMNS, ROWS
 from ckptwatch.schema.findings import Finding, Report
-from ckptwatch.schema.snapshot import Activation, Capture, Parameter, Snapshot
+from ckptwatch.schema.parameters import Parameter
+from ckptwatch.schema.snapshot import Activation, Capture, Snapshot
 from ckptwatch.util import paths
 from ckptwatch.util.text import printable
 from tests.outputs.runs import HOSTILE, Run

@@ -98,7 +98,10 @@ class _LiveConverter:
         return [self.convert(member, depth) for member in members]
 
     def _convert_optimizer(self, saved: Node, depth: int) -> dict[Node, Node]:
-        may_pack = self._packs_state and self._torch and saved.keys() == {"state", "param_groups"}
+        # In a file that holds nothing but an optimizer, its state stands in for the weights.
+        may_pack = (
+            self._packs_state and self._torch and depth > 0 and saved.keys() == {"state", "param_groups"}
+        )
         if may_pack and (packed := HostState.of(saved["state"])):
             return {"state": packed, "param_groups": self.convert(saved["param_groups"], depth + 1)}
         state_converter = _OptimizerStateConverter(fetch_scalars(_slots_of(saved)) if self._torch else {})

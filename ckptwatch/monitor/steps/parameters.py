@@ -75,6 +75,10 @@ class Parameters:
         columns = self._optimizer_columns[optimizer]
         return columns if count == len(self.names) else columns[columns < count]
 
+    def numbers_of(self, names: list[str]) -> np.ndarray:
+        """The column of each of these parameters, or -1."""
+        return np.array([self._columns_by_key.get(name, -1) for name in names], np.intp)
+
     def measure(self, window: Window, scale: torch.Tensor | None) -> list[GradientNorms]:
         """Put each gradient's norm into the window, divided by `scale` if there is one."""
         parts = []

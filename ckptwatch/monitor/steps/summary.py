@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ckptwatch.monitor.steps.records import BatchValues
-from ckptwatch.schema.columns import records_from, values_of
 from ckptwatch.schema.incidents import Incident
-from ckptwatch.schema.steps import GradientRecord, InputScale, StepSummary, Stretch
+from ckptwatch.schema.parameters import GradientColumns
+from ckptwatch.schema.steps import InputScale, StepSummary, Stretch
 
 _STRETCH = 8
 """The number of batches in a new stretch."""
@@ -270,17 +270,14 @@ class GradientTally:
         known = np.where(is_updated & (norms >= 0) & np.isfinite(norms), norms, np.nan)
         self._recent = np.concatenate([self._recent, known])[-_RECENT_UPDATES:]
 
-    def records(self, names: list[str]) -> dict[str, GradientRecord]:
-        """By name, for the parameters whose optimizer has made an update."""
-        fields = {
-            "updates": self._updates.tolist(),
-            "active": self._active.tolist(),
-            "idle": self._idle.tolist(),
-            "is_zero": self._is_zero.tolist(),
-            "norm": values_of(self._mean_norms()),
-        }
-        records = zip(names, records_from(GradientRecord, len(self._updates), fields), strict=False)
-        return {name: record for name, record in records if name and record.updates}
+    def columns(self, rows: np.ndarray) -> GradientColumns:
+        """Those of the parameters with these numbers. The number -1 gives no record, as does a new one."""
+        columns = GradientColumns.blank(len(rows))
+        is_known = (rows >= 0) & (rows < len(self._updates))
+        known = GradientColumns(self._updates, self._active, self._idle, self._is_zero, self._mean_norms())
+        for column, values in zip(columns, known.take(rows[is_known]), strict=True):
+            column[is_known] = values
+        return columns
 
     def _mean_norms(self) -> np.ndarray:
         with np.errstate(invalid="ignore"):

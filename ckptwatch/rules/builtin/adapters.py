@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.base import Evidence, Rule, View
 from ckptwatch.schema.adapters import AdapterFactor, adapter_factor
-from ckptwatch.schema.snapshot import Parameter
+from ckptwatch.schema.parameters import Parameter
 from ckptwatch.util.text import counted, listing
 
 _Factors = dict[str, AdapterFactor]
@@ -55,8 +55,7 @@ class AdapterInert(Rule):
         states = dict.fromkeys(
             f"{each.role} is all {'ones' if each.neutral else 'zero'}" for each in inert.values()
         )
-        known = snapshot.parameters or {}
-        cause = _why_inert([known[name] for name in inert if name in known])
+        cause = _why_inert(list(filter(None, map(snapshot.parameter, inert))))
         message = (
             f"The adapter does nothing in {inert_layers:,} of its {counted(len(layers), 'layer')}, "
             f"where {listing(list(states))}.{cause}"

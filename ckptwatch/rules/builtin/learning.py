@@ -6,15 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from ckptwatch.rules.base import Evidence, Rule, View, option
 from ckptwatch.rules.builtin import stalls
 from ckptwatch.rules.builtin.stall_causes import Remedy
 from ckptwatch.rules.past import Interval
 from ckptwatch.schema.findings import Severity
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.schema.tables import names_where
+from ckptwatch.schema.tables import is_among, names_where
 from ckptwatch.util.names import module_of
 from ckptwatch.util.text import counted, share
 
@@ -40,13 +38,14 @@ class DeadNetwork(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         tensors = view.snapshot.tensors
         trained = stalls.trained_parameters(view)
+        is_matrix = tensors.columns.is_matrix[tensors.rows_of(trained.names)]
+        if (is_matrix & (trained.gradients.updates > 0) & (trained.gradients.idle < _DYING_STEPS)).any():
+            return
         records = {name: each.gradient for name, each in trained.items() if each.gradient}
         was_alive = any(each.active >= stalls.SETTLING_STEPS and each.is_zero for each in records.values())
         patience = _DYING_STEPS if was_alive else stalls.SETTLING_STEPS
         idle = {name: each.idle for name, each in records.items() if each.idle >= patience}
-        matrices = (
-            [name for name in tensors.where(tensors.columns.is_matrix) if name in records] if idle else []
-        )
+        matrices = [name for name in names_where(trained.names, is_matrix) if name in records]
         if not matrices or not all(name in idle for name in matrices) or stalls.has_vanished_loss(view):
             return
         is_in_use = any(records[name].active or records[name].is_zero for name in matrices)
@@ -165,11 +164,11 @@ class FrozenChanged(Rule):
         yield from _rewritten_statistics(view, baseline)
         if not snapshot.parameters:
             return
-        frozen = {name for name, each in snapshot.parameters.items() if not each.requires_grad}
-        is_frozen = np.array([name in frozen for name in view.interval.columns.names], bool)
+        frozen = snapshot.parameters.where(~snapshot.parameters.columns.requires_grad)
+        is_frozen = is_among(view.interval.columns.names, frozen)
         for name, old, new in view.interval.pairs_where(is_frozen & ~view.interval.is_unchanged):
             now = snapshot.parameters[name]
-            then = (baseline.parameters or {}).get(old.name)
+            then = baseline.parameter(old.name)
             if not then or then.requires_grad or now.was_trainable is not False:
                 continue
             if old.dtype != new.dtype or name in view.context.rewritten_by_design:
@@ -214,6 +213,6 @@ class FrozenBatchNormDrift(Rule):
         for name, distance in snapshot.changes.items():
             if distance and name.endswith(("running_mean", "running_var")):
                 scale = f"{module_of(name)}.weight"
-                parameter = (snapshot.parameters or {}).get(scale)
+                parameter = snapshot.parameter(scale)
                 if snapshot.changes.get(scale) == 0 and not (parameter and parameter.requires_grad):
                     yield Evidence(f"{name} keeps moving, though {scale} is frozen.", name)

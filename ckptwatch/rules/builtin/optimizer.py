@@ -14,7 +14,7 @@ from ckptwatch.rules.builtin.values import SECOND_MOMENTS
 from ckptwatch.schema.findings import DAMAGE_RULES
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.steps import StepSummary
-from ckptwatch.schema.tables import ABSENT, OptimizerState, OptimizerTable, names_where
+from ckptwatch.schema.tables import ABSENT, OptimizerState, OptimizerTable, is_among, names_where
 
 _SEEN_SHARE = 0.2
 """A counter that has seen under this share of an interval's steps shows too little of its pace."""
@@ -63,8 +63,7 @@ class OptimizerReset(Rule):
             yield Evidence(message, list(old_states))
         states = now.optimizer_state
         old_rows = old_states.rows_of(states.names)
-        merged = view.context.merged
-        is_shared = (old_rows != ABSENT) & np.array([name not in merged for name in states], bool)
+        is_shared = (old_rows != ABSENT) & ~is_among(states.names, view.context.merged)
 
         def alike(mask: np.ndarray) -> Iterator[tuple[str, OptimizerState, OptimizerState]]:
             for name in names_where(states.names, mask):
@@ -132,10 +131,10 @@ class RunawayMoments(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         now = view.snapshot
-        parameters = now.parameters or {}
         for key, group in now.groups.items():
             if (group.uncleared or 0) >= self.min_steps:
-                names = [name for name, each in parameters.items() if each.group == key and each.has_grad]
+                parameters = now.parameters.items() if now.parameters else ()
+                names = [name for name, each in parameters if each.group == key and each.has_grad]
                 message = f"zero_grad() has not run for {group.uncleared:,} steps, so the gradients add up."
                 yield Evidence(message, names)
         if any(group.uncleared for group in now.groups.values()):

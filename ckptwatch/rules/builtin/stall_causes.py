@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.past import GroupProgress, Interval
 from ckptwatch.schema.dtypes import dtype_named
-from ckptwatch.schema.snapshot import Group, Parameter, Snapshot
+from ckptwatch.schema.parameters import Parameter
+from ckptwatch.schema.snapshot import Group, Snapshot
 from ckptwatch.schema.stats import QUANTILES
 from ckptwatch.schema.tables import OptimizerState
 

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,9 +22,10 @@ from ckptwatch.rules.builtin.stall_causes import (
 from ckptwatch.rules.past import Interval
 from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.findings import Severity
-from ckptwatch.schema.snapshot import Group, Parameter
+from ckptwatch.schema.parameters import Parameter, ParameterTable
+from ckptwatch.schema.snapshot import Group
 from ckptwatch.schema.stats import TensorStats
-from ckptwatch.schema.tables import StatsTable, names_where
+from ckptwatch.schema.tables import StatsTable, is_among, names_where
 from ckptwatch.util.names import module_of
 from ckptwatch.util.text import counted, listing, share
 
@@ -74,8 +75,8 @@ class Stalls:
     def evidence(self) -> Iterator[Evidence]:
         reasons_by_remedy: dict[Remedy | None, dict[str, str]] = defaultdict(dict)
         unused = []
-        for name in self._suspects():
-            cause = self._find_cause(name, self._trained[name])
+        for name, parameter in self._suspects().items():
+            cause = self._find_cause(name, parameter)
             if cause and name in self._view.context.unused and cause.remedy is not Remedy.NOT_IN_OPTIMIZER:
                 unused.append(name)
             elif cause:
@@ -98,30 +99,24 @@ class Stalls:
                 if cap:
                     yield Evidence(message, name, tensors[name].is_matrix, remedy and remedy.value, cap)
 
-    def _suspects(self) -> Iterator[str]:
-        """The trained parameters, without those that plainly learn, so that those need no records.
+    def _suspects(self) -> ParameterTable:
+        """The trained parameters, without those that plainly learn.
 
         Such a one has changed, at a live rate, and had a gradient at the latest step that is not tiny.
         """
         snapshot = self._view.snapshot
-        numel = snapshot.tensors.columns.numel[snapshot.tensors.rows_of(list(self._trained))]
+        trained = self._trained
+        numel = snapshot.tensors.columns.numel[snapshot.tensors.rows_of(trained.names)]
+        gradients = np.where(trained.gradients.idle == 0, trained.gradients.norm / np.sqrt(numel), np.nan)
         least = {
             key: least_gradient(each) for key, each in snapshot.groups.items() if key not in self._dead_groups
         }
-        changed = self._changed()
-        for (name, parameter), root in zip(self._trained.items(), np.sqrt(numel).tolist(), strict=True):
-            record = parameter.gradient
-            gradient = (record.norm or 0.0) / root if record and not record.idle else -math.inf
-            if gradient < least.get(parameter.group or "", math.inf) or name not in changed:
-                yield name
-
-    def _changed(self) -> Container[str]:
-        """The weights that are known not to be as they were at the start of the interval, if there is one."""
-        if self._interval is None:
-            return self._trained
-        if self._interval.end.averaged:
-            return ()
-        return set(names_where(self._interval.columns.names, ~self._interval.is_unchanged))
+        is_learning = gradients >= np.array(list(map(least.get, trained.columns.group.tolist())), float)
+        if self._interval:
+            # An average may move although the live weights rest.
+            is_changed = ~self._interval.is_unchanged & (not snapshot.averaged)
+            is_learning &= is_among(trained.names, names_where(self._interval.columns.names, is_changed))
+        return trained.where(~is_learning)
 
     def _find_cause(self, name: str, parameter: Parameter) -> StallCause | None:
         snapshot = self._view.snapshot
@@ -199,8 +194,9 @@ class Stalls:
     def _check_rounding(self) -> Iterator[Evidence]:
         """One table of large values, as an embedding is, may stay behind. Most of the model may not."""
         snapshot = self._view.snapshot
-        narrow = {dtype for dtype in set(snapshot.tensors.columns["dtype"]) if dtype_named(dtype).bits == 16}
-        suspects = {name: each for name, each in self._trained.items() if each.dtype in narrow}
+        dtypes = self._trained.columns.dtype.tolist()
+        narrow = [dtype for dtype in set(dtypes) if dtype and dtype_named(dtype).bits == 16]
+        suspects = self._trained.where(is_among(dtypes, narrow))
         causes = {name: why_rounded_away(snapshot, name, each) for name, each in suspects.items()}
         reasons = {name: cause.reason for name, cause in causes.items() if cause}
         if len(reasons) > 1 and self._share_of(list(reasons)) >= _MOST:
@@ -224,7 +220,7 @@ class Stalls:
     def _share_of(self, names: list[str]) -> float:
         tensors = self._view.snapshot.tensors
         numel = tensors.columns.numel
-        return float(numel[tensors.rows_of(names)].sum() / numel[tensors.rows_of(list(self._trained))].sum())
+        return float(numel[tensors.rows_of(names)].sum() / numel[tensors.rows_of(self._trained.names)].sum())
 
     def _has_updated(self, interval: Interval) -> bool:
         """Whether no step was dropped, as a GradScaler may have done with all."""
@@ -300,15 +296,13 @@ class Stalls:
         ) + midway.noise / 2
 
 
-def trained_parameters(view: View) -> dict[str, Parameter]:
+def trained_parameters(view: View) -> ParameterTable:
     """The parameters that have been trainable ever since the last save. Tied ones count once."""
     snapshot = view.snapshot
+    parameters = snapshot.parameters or ParameterTable.of({})
     left_out = {*snapshot.ties, *snapshot.tensors.where(snapshot.tensors.columns.numel == 0)}
-    return {
-        name: parameter
-        for name, parameter in (snapshot.parameters or {}).items()
-        if parameter.requires_grad and parameter.was_trainable and name not in left_out
-    }
+    is_trainable = parameters.columns.requires_grad & parameters.columns.was_trainable.astype(bool)
+    return parameters.where(is_trainable & ~is_among(parameters.names, left_out))
 
 
 def has_vanished_loss(view: View) -> bool:

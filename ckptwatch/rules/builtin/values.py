@@ -153,7 +153,7 @@ def _is_inf_by_design(name: str, stats: TensorStats, view: View) -> bool:
     leaf = leaf_of(name)
     if name in snapshot.other_weights:
         name = _name_in_model(name, snapshot)
-    parameter = (snapshot.parameters or {}).get(name)
+    parameter = snapshot.parameter(name)
     if (parameter and parameter.requires_grad) or leaf.startswith("running_"):
         return False
     if _MASK_NAME.search(leaf):

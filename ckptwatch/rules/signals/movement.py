@@ -14,7 +14,7 @@ from ckptwatch.rules.context import Context
 from ckptwatch.rules.past import GroupProgress, Interval, Past
 from ckptwatch.rules.signals.pruning import emptied_share, energy_lost
 from ckptwatch.schema.stats import TensorStats
-from ckptwatch.schema.tables import ABSENT, names_where
+from ckptwatch.schema.tables import ABSENT, is_among, names_where
 
 _SMALLEST_FRESH = 0.3
 """Training grows a matrix, so one that is initialised anew may have only this share of its RMS."""
@@ -161,9 +161,8 @@ class Movement:
     @functools.cached_property
     def _has_moved(self) -> np.ndarray:
         names, old, new, distance = self.interval.columns
-        explained = self._context.rewritten_by_design
-        is_unexplained = np.array([name not in explained for name in names], bool)
-        return np.asarray((distance > 0) & (old["dtype"] == new["dtype"]) & is_unexplained)
+        is_explained = is_among(names, self._context.rewritten_by_design)
+        return np.asarray((distance > 0) & (old["dtype"] == new["dtype"]) & ~is_explained)
 
     @functools.cached_property
     def _over_past(self) -> np.ndarray:

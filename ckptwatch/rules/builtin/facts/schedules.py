@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ckptwatch.rules.base import Evidence, View
 from ckptwatch.rules.builtin.facts.base import SetupRule
 from ckptwatch.rules.signals.course import direction_of
+from ckptwatch.schema.parameters import ParameterTable
 from ckptwatch.schema.setup import Plan, Rate, Schedule, Setup
 from ckptwatch.util.text import counted
 
@@ -147,7 +148,7 @@ class ScheduleMismatch(SetupRule):
 
 
 def _driven_by(schedule: Schedule, view: View) -> list[str]:
-    parameters = view.snapshot.parameters or {}
+    parameters = view.snapshot.parameters or ParameterTable.of({})
     prefix = f"{schedule.optimizer}/"
     return [name for name, parameter in parameters.items() if (parameter.group or "").startswith(prefix)]
 

@@ -24,7 +24,7 @@ WEIGHTS = -1
 OTHERS = -2
 
 
-class Inventory:
+class ScanPlan:
     """The chosen weights, which alone are scanned in detail, then further ones, then optimizers' slots.
 
     Args:
