@@ -52,13 +52,14 @@ class Actions:
         self._choose_file = choose_file
         self._causes: dict[str, str] = {}
         """For each interruption, the first thing that has called for it, as a clause."""
-        self._is_undecided = False
+        self.is_undecided = False
+        """Whether the next boundary has to ask the leader what to do."""
         self._has_explained = False
 
     def expect_verdict(self) -> None:
         """Every rank calls this at a save. Asking the leader is worth it only if the policy can interrupt."""
         actions = (self._policy.on_warning, self._policy.on_error, self._policy.on_bad_step)
-        self._is_undecided = any(action in _INTERRUPTIONS for action in actions) or self._policy.recovers
+        self.is_undecided = any(action in _INTERRUPTIONS for action in actions) or self._policy.recovers
 
     def note(self, report: Report) -> None:
         """On the leader: take in a verdict."""
@@ -75,7 +76,7 @@ class Actions:
 
     def is_stop_due(self, step: int) -> bool:
         """Whether the next boundary will stop the run, as far as is known now. Every rank must call this."""
-        if not self._is_undecided:
+        if not self.is_undecided:
             return False
         is_due = "stop" in self._causes or not self._ranks.is_leader
         return self._ranks.all_agree(("stop", step), is_due)
@@ -87,13 +88,13 @@ class Actions:
             BadCheckpointError: The policy says `raise`.
         """
         self._autopilot.follow(step)
-        if not self._is_undecided:
+        if not self.is_undecided:
             return None
         decision = self._agree(step, is_judging)
         if decision.action == "recover":
             self._autopilot.recover(step)
             decision = self._agree(step, is_judging)  # If that has failed, the run must end.
-        self._is_undecided = decision.ask_again
+        self.is_undecided = decision.ask_again
         if decision.action == "raise":
             raise BadCheckpointError(f"Training was stopped, as {decision.reason}", decision.resume_from)
         return decision.reason if decision.action == "stop" else None
@@ -101,7 +102,7 @@ class Actions:
     def reset(self) -> None:
         """Training has ended, and whatever follows owes nothing to its verdicts."""
         self._causes = {}
-        self._is_undecided = False
+        self.is_undecided = False
 
     def _agree(self, step: int, is_judging: bool) -> Decision:
         return self._ranks.agree(

@@ -70,6 +70,8 @@ class Monitor:
         self.history = history
         self.ranks = ranks or Ranks()
         self._policy = policy
+        self._may_intervene = policy.recovers or policy.on_bad_step == "skip"
+        """Whether autopilot has to follow every step."""
         self._failures = failures = failures or Failures()
         self._turns = Turns()
         space = DiskSpace()
@@ -275,6 +277,12 @@ class Monitor:
         if judgement := self._live.check(request, self.prepare, is_together):
             self._outbox.put(judgement)
             self._actions.note(judgement.report)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `at_boundary` would have nothing to do, as after nearly every batch."""
+        has_news = self._outbox.has_queued or self.saves.has_interruptions
+        return not (has_news or self._actions.is_undecided or self._may_intervene)
 
     def at_boundary(self, step: int) -> str | None:
         """Announce the new verdicts and act on them. Returns why training should stop, if it should.

@@ -117,10 +117,14 @@ class Outbox:
                 if self._has_room_for(output):
                     output.resume(self._history)
 
+    @property
+    def has_queued(self) -> bool:
+        return bool(self._judgements or self._kept or self._incidents or self._steps)
+
     def deliver(self, is_final: bool = False) -> None:
         """Hand on all that is queued. If that is under way already, the running call does it."""
         thread = threading.get_ident()
-        while (self._judgements or self._kept or self._incidents or self._steps) and not self._deliverers:
+        while self.has_queued and not self._deliverers:
             if self._deliverers.setdefault("thread", thread) != thread:
                 return
             try:

@@ -71,6 +71,11 @@ class SavePipeline:
         """Whether another thread has yet to finish a save."""
         return bool(self._in_background)
 
+    @property
+    def has_interruptions(self) -> bool:
+        """Whether a signal handler has written a save that is yet to be judged."""
+        return bool(self._unjudged)
+
     @collector_paused()
     def save(self, request: SaveRequest, destination: Destination) -> Report | None:
         """Write one save, judge it, and keep what it would destroy.

@@ -125,8 +125,10 @@ class Session:
 
     def after_batch(self) -> None:
         """Act at once on what the steps have shown, so that no further batch is trained."""
-        with self._failures.guard("check the weights in memory"):
+        try:
             self.monitor.after_batch(self._live_request)
+        except Exception as error:  # `Failures.guard` would do the same, but is too slow for every batch.
+            self._failures.note("check the weights in memory", error)
         self.at_boundary()
 
     def check_if_overdue(self) -> None:
@@ -149,6 +151,8 @@ class Session:
 
     def at_boundary(self) -> None:
         """Between batches. By now Lightning has removed what the last save displaced."""
+        if self.monitor.is_idle:
+            return
         reason = self.monitor.at_boundary(self.trainer.global_step)
         if reason is None:
             return

@@ -29,6 +29,8 @@ class StepRelay:
         self._training = training
         self._is_automatic = True
         self._is_first_backward = False
+        self._first_step = trainer.global_step
+        """The step at which the current batch began."""
         self._is_update_next = False
         """Whether Lightning will call the optimizer straight after this batch's backward pass."""
 
@@ -40,12 +42,13 @@ class StepRelay:
                 training.follow(replace(facts.live_model(trainer), first_attributes=self.first_attributes))
             self._is_automatic = trainer.lightning_module.automatic_optimization
             self._is_first_backward = True
+            self._first_step = trainer.global_step
             if training.setup and index == 0:
                 training.setup.randomness.before_first_batch()
             tracer = training.tracer
             if tracer is None:
                 return
-            batch = Batch(trainer.global_step, trainer.current_epoch, index, logger_step)
+            batch = Batch(self._first_step, trainer.current_epoch, index, logger_step)
             if self._is_automatic and trainer.accumulate_grad_batches > 1:
                 batch.loss_factor = trainer.accumulate_grad_batches
                 batch.is_accumulating = compat.is_accumulating(trainer)
@@ -62,7 +65,7 @@ class StepRelay:
         with training:
             training.tracker.begin_pass(loss, self._trainer.optimizers, self._is_first_backward)
             self._is_first_backward = False
-            training.before_backward(loss, self._trainer.global_step, is_scaled=True)
+            training.before_backward(loss, self._step(), is_scaled=True)
 
     def on_after_backward(self) -> None:
         training = self._training
@@ -79,7 +82,7 @@ class StepRelay:
             if optimizer not in optimizers:
                 return
             number = optimizers.index(optimizer)
-            training.before_update(trainer.lightning_module, optimizers, number, trainer.global_step)
+            training.before_update(trainer.lightning_module, optimizers, number, self._step())
 
     def on_train_batch_end(self, outputs: object) -> None:
         trainer = self._trainer
@@ -108,3 +111,7 @@ class StepRelay:
         with training:
             if training.setup:
                 training.setup.validation.after_batch()
+
+    def _step(self) -> int:
+        """The current step. Asking the Trainer is slow, and only a manual batch can change it midway."""
+        return self._first_step if self._is_automatic else self._trainer.global_step

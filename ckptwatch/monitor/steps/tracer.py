@@ -69,7 +69,8 @@ class Tracer:
         rerun: Callable[[], object] | None = None,
     ) -> None:
         """`rerun` runs the forward pass on `data` again. It is called only if that went wrong."""
-        self.end_batch(batch.step)  # An exception or a hook may have cut the one before it short.
+        if self._batch:  # An exception or a hook has cut the one before it short.
+            self.end_batch(batch.step)
         batch.number = self._count
         self._count += 1
         self._batch = batch

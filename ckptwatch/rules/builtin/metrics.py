@@ -180,7 +180,7 @@ class NoProgress(Rule):
         if snapshot.steps is None or loss is None or loss.initial is None or snapshot.steps.changed_at:
             return
         batches = sum(stretch.batches for stretch in courses.stretches)
-        levels = list(courses.levels())
+        levels = courses.levels
         if batches < self.min_steps or not levels or courses.has_adversary:
             return
         now = levels[-1].loss or 0.0
@@ -219,7 +219,7 @@ def _check_against_guessing(view: View, now: float) -> Evidence | None:
     if not classes or classes < 2 or not is_due or has_moving_target(view) or _is_warming_up(view):
         return None
     guessing = math.log(classes)
-    lowest = min(level.loss or 0.0 for level in view.courses.levels())
+    lowest = min(level.loss or 0.0 for level in view.courses.levels)
     if lowest < _WORSE_THAN_GUESSING * guessing:
         return None
     message = (
@@ -313,7 +313,7 @@ def _may_be_overfitting(view: View, course: Course) -> bool:
     training = view.courses.training
     values = view.past.metrics[course.label]
     best_step = min(values, key=lambda pair: pair[1] * course.sign)[0]
-    then = [stretch.loss for stretch in view.courses.levels() if stretch.step <= best_step]
+    then = [stretch.loss for stretch in view.courses.levels if stretch.step <= best_step]
     if training is None or not then or course.sign < 0:
         return False
     return training.now < _HALF * (then[-1] or 0.0) and course.rise < _OVERFIT_RISE * abs(course.level)

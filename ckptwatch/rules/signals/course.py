@@ -187,9 +187,7 @@ class Courses:
         since = self._past.baseline.step or 0 if self._past.baseline else 0
         peak = max([training.now, *(each.loss for each in self.stretches if each.step > since and each.loss)])
         # The peak may have come before the loss was at its best, so it is held against the level of its time.
-        level = min(
-            (each.loss or 0.0 for each in self.levels() if each.step <= since), default=training.start
-        )
+        level = min((each.loss or 0.0 for each in self.levels if each.step <= since), default=training.start)
         has_peaked = replace(training, level=level, now=peak).has_lost(_SETBACK)
         return (has_peaked or training.has_lost(_SETBACK)) and peak > self._usual_peak(since)
 
@@ -197,7 +195,7 @@ class Courses:
     def has_learned(self) -> bool | None:
         """Whether the training loss or validation has clearly improved at some time. None if unknown."""
         loss = self._snapshot.loss
-        levels = list(self.levels())
+        levels = self.levels
         if loss is None or loss.initial is None or not levels:
             return None
         noise = statistics.median(level.noise for level in levels)
@@ -222,21 +220,26 @@ class Courses:
             rate > _RESTART * low for rate, low in list(zip(after_peak, lows, strict=True))[-len(since) :]
         )
 
-    def levels(self, stretches: Sequence[Stretch] | None = None) -> Iterator[Stretch]:
+    @functools.cached_property
+    def levels(self) -> list[Stretch]:
         """The mean loss over the latest batches, at the end of each stretch at which there are enough."""
-        known = [
-            each for each in (self.stretches if stretches is None else stretches) if each.loss is not None
-        ]
+        return list(self._levels_of(self.stretches))
+
+    def _levels_of(self, stretches: Sequence[Stretch]) -> Iterator[Stretch]:
+        known = [each for each in stretches if each.loss is not None]
         needed = min(_LEVEL_BATCHES if self._snapshot.steps else 1, sum(each.batches for each in known))
         for end in range(1, len(known) + 1):
             begin = end - 1
-            while begin and sum(each.batches for each in known[begin:end]) < needed:
+            batches = known[begin].batches
+            while begin and batches < needed:
                 begin -= 1
+                batches += known[begin].batches
             window = known[begin:end]
-            batches = sum(each.batches for each in window)
             if batches >= needed:
                 loss = sum((each.loss or 0.0) * each.batches for each in window) / batches
-                yield Stretch(window[-1].step, batches, loss, statistics.mean(each.noise for each in window))
+                yield Stretch(
+                    window[-1].step, batches, loss, statistics.fmean([each.noise for each in window])
+                )
 
     @functools.cached_property
     def _rates_around_level(self) -> tuple[list[float], list[float]]:
@@ -259,7 +262,7 @@ class Courses:
         recent_batches = 0
         while earlier and recent_batches < (_RECENT_BATCHES if self._snapshot.steps else 1):
             recent_batches += earlier.pop().batches
-        levels = list(self.levels(earlier))
+        levels = list(self._levels_of(earlier))
         if loss.value is None or not levels or levels[0].batches < _FEWEST_BATCHES:
             return None
         best = min(levels, key=lambda each: each.loss or 0.0)
