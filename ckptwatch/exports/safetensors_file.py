@@ -5,7 +5,6 @@ The safetensors library's own writer needs every tensor in memory at once. This 
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ckptwatch.checkpoint import Checkpoint, Source, Tensor, limits, open_checkpoint
+from ckptwatch.checkpoint.formats.safetensors_file import header_of
 from ckptwatch.checkpoint.quantized import torchao
 from ckptwatch.checkpoint.quantized.layer import QuantizedLayer
 from ckptwatch.checkpoint.tensors.base import ties_among
@@ -30,12 +30,6 @@ if TYPE_CHECKING:
     import torch
 
 _SUFFIX = ".safetensors"
-
-_LENGTH_BYTES = 8
-"""The format begins with the header's length, as a little-endian integer of this size."""
-
-_ALIGNMENT = 8
-"""The header is padded to a multiple of the widest dtype's size, so that the tensors after it are aligned."""
 
 _HASH_KEYS = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 """Metadata that vouches for the source's bytes, and would be false of the new file."""
@@ -189,23 +183,14 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _header(tensors: dict[str, Tensor], dtypes: dict[str, DType], metadata: dict[str, str]) -> bytes:
     """Everything in the file before the values, which follow in the order of `tensors`."""
-    header: dict[str, object] = {"__metadata__": metadata}
-    start = 0
-    for name, tensor in tensors.items():
-        if name in header:
-            raise OutputError(f"safetensors reserves the name {name}. Select the other tensors by pattern.")
-        dtype = dtypes[name]
-        end = start + tensor.numel * dtype.itemsize
-        header[name] = {"dtype": dtype.safetensors, "shape": tensor.shape, "data_offsets": [start, end]}
-        start = end
-
+    if "__metadata__" in tensors:
+        raise OutputError("safetensors reserves the name __metadata__. Select the other tensors by pattern.")
     try:
-        encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        header = header_of({name: (dtypes[name], tensor.shape) for name, tensor in tensors.items()}, metadata)
     except UnicodeEncodeError:
         raise OutputError(
             "A tensor's name is not valid Unicode, which safetensors requires. Use collect-weights instead."
         ) from None
-    encoded += b" " * (-len(encoded) % _ALIGNMENT)
-    if len(encoded) > limits.HEADER_BYTES:
+    if len(header) > limits.HEADER_BYTES:
         raise OutputError("These are more names than one safetensors file holds. Select fewer tensors.")
-    return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
+    return header

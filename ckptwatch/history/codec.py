@@ -15,9 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import safetensors.numpy
 
+from ckptwatch.checkpoint.formats.safetensors_file import header_of
+from ckptwatch.checkpoint.tensors.base import Shape
 from ckptwatch.history import columns
 from ckptwatch.history.columns import RowArrays, stored_fields
 from ckptwatch.schema.columns import NO_COUNT, StatsColumns
+from ckptwatch.schema.dtypes import DTYPES, DType
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import BINS, SCALAR_FIELDS, TensorStats
 from ckptwatch.schema.trace import Curves, LayerNorms, Trace
@@ -56,17 +59,24 @@ def dump_snapshot(snapshot: Snapshot) -> tuple[bytes, bytes]:
     """The snapshot's scalars as JSON, and its fingerprints and histograms as safetensors."""
     rows: list[StatsColumns] = []
     column = columns.pack([snapshot], rows)
-    sketches = [sketch for each in rows for sketch in each["sketch"].tolist()]
+    row_count = sum(map(len, rows))
+    return _dumps({"format": SNAPSHOT_FORMAT, "row_count": row_count, "snapshot": column}), _dump_arrays(rows)
+
+
+def _dump_arrays(rows: list[StatsColumns]) -> bytes:
+    """The library's writer would take the fingerprints as one array, and then copy that twice more."""
+    sketches = [sketch for each in rows for sketch in each["sketch"].tolist() if sketch is not None]
     histograms = [histogram for each in rows for histogram in each["histogram"].tolist()]
     counts = _end_to_end(histograms, np.int64).reshape(-1, BINS)
-    arrays = {
+    others = {
         "sketch_sizes": _end_to_end([each.sketch_sizes for each in rows], np.int32),
-        "sketches": _end_to_end(sketches, np.float32),
-        "has_histogram": np.array([each is not None for each in histograms], bool),
         "histograms": counts.astype(np.min_scalar_type(counts.max(initial=0))),
+        "has_histogram": np.array([each is not None for each in histograms], bool),
     }
-    scalars = _dumps({"format": SNAPSHOT_FORMAT, "row_count": len(sketches), "snapshot": column})
-    return scalars, safetensors.numpy.save(arrays)
+    layout: dict[str, tuple[DType, Shape]] = {"sketches": (DTYPES["float32"], (sum(map(len, sketches)),))}
+    layout |= {name: (DTYPES[array.dtype.name], array.shape) for name, array in others.items()}
+    values = [np.ascontiguousarray(sketch, np.float32).data for sketch in sketches]
+    return b"".join([header_of(layout, {}), *values, *(array.data for array in others.values())])
 
 
 def _end_to_end(arrays: Sequence[np.ndarray | None], dtype: type) -> np.ndarray:

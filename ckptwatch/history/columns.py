@@ -72,9 +72,8 @@ def pack(values: Sequence[object], rows: list[StatsColumns]) -> Json:
     if kinds == {TensorStats}:
         return _pack_stats(StatsColumns.of(typing.cast(Sequence[TensorStats], values)), rows)
     if isinstance(values[0], Table):
-        (table,) = typing.cast(
-            Sequence[Table[object]], values
-        )  # Only a snapshot has tables, and it is alone.
+        # Only a snapshot has tables, and it is packed alone.
+        (table,) = typing.cast(Sequence[Table[object]], values)
         return {"lengths": [len(table)], "keys": table.names, "items": _pack_rows(table, rows)}
     return _pack_records(values, rows)
 

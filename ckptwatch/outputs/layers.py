@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.util.names import natural_key, plain_name
+from ckptwatch.util.names import natural_key, plain_names
 
 Item = TypeVar("Item")
 
@@ -23,7 +23,7 @@ _LARGEST_GROUP_SHARE = 0.25
 
 def norms_of(snapshot: Snapshot) -> Norms:
     """Return the norms that a later save's changes are relative to."""
-    return dict(zip(map(plain_name, snapshot.tensors), snapshot.tensors.columns.norm.tolist(), strict=True))
+    return dict(zip(plain_names(snapshot.tensors), snapshot.tensors.columns.norm.tolist(), strict=True))
 
 
 def relative(distance: float | None, norm: float | None) -> float | None:

@@ -12,6 +12,7 @@ from ckptwatch.outputs.tags import LayerTags
 from ckptwatch.schema.findings import RANK, Report
 from ckptwatch.schema.snapshot import Capture, Snapshot
 from ckptwatch.schema.stats import TensorStats
+from ckptwatch.schema.tables import is_among
 from ckptwatch.util.names import plain_name
 
 if TYPE_CHECKING:
@@ -123,11 +124,13 @@ class LayerPlots:
     def draw(self, plotter: Plotter, report: Report, snapshot: Snapshot) -> None:
         """Add the plots of every tensor and activation that has a tag."""
         baseline_norms = self.baseline_norms(snapshot)
+        saved_names = {name: snapshot.counterpart(name) for name in self._tensor_tags.tags}
+        plotted = dict(snapshot.tensors.where(is_among(snapshot.tensors.names, saved_names.values())).items())
         for name, tag in self._tensor_tags.tags.items():
-            saved_name = snapshot.counterpart(name)
+            saved_name = saved_names[name]
             if saved_name is None:
                 continue
-            stats = snapshot.tensors[saved_name]
+            stats = plotted[saved_name]
             if not stats.scanned:
                 continue
             change = relative(snapshot.changes.get(saved_name), baseline_norms.get(name))

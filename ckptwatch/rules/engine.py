@@ -14,7 +14,7 @@ from ckptwatch.rules.overrides import RuleSetting, report_unmatched
 from ckptwatch.rules.past import Past
 from ckptwatch.schema.findings import Report, verdict_of
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.util.names import layer_of
+from ckptwatch.util.names import layer_count
 
 
 def judge(
@@ -105,7 +105,7 @@ def _with_figures(report: Report, view: View) -> Report:
     return replace(
         report,
         non_finite=non_finite,
-        layer_count=len(set(map(layer_of, snapshot.weights))) or None,
+        layer_count=layer_count(snapshot.weights) or None,
         global_norm=global_norm,
         global_change=view.interval.global_change if view.interval else None,
         context=view.context.by_fact(),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ckptwatch.schema.columns import NO_COUNT, StatsColumns
 from ckptwatch.schema.stats import SKETCH_SIZE
 from ckptwatch.schema.tables import StatsTable
-from ckptwatch.util.names import plain_name
+from ckptwatch.util.names import kept_for_next_save, plain_name
 
 _BATCH_VALUES = 1 << 15
 """So many values are worked on at once, which stay in the processor's cache."""
@@ -47,7 +47,7 @@ def combined_fingerprint(weights: StatsTable) -> np.ndarray | None:
     sizes = weights.columns.sketch_sizes
     if not weights or sizes.min() == NO_COUNT:
         return None
-    hashes = np.array([zlib.crc32(plain_name(name).encode(errors="replace")) for name in weights], np.int64)
+    hashes = _hashes(weights)
     starts = hashes % SKETCH_SIZE
     factors = np.where(hashes >> 31, -1, 1) * weights.columns["sketch_unit"]
     sketches = weights.columns["sketch"]
@@ -57,6 +57,11 @@ def combined_fingerprint(weights: StatsTable) -> np.ndarray | None:
         places = starts[rows, None] + np.arange(values.shape[1])
         total += np.bincount(places.ravel(), values.ravel(), len(total))
     return total[:SKETCH_SIZE] + total[SKETCH_SIZE:]
+
+
+@kept_for_next_save
+def _hashes(names: Iterable[str]) -> np.ndarray:
+    return np.array([zlib.crc32(plain_name(name).encode(errors="replace")) for name in names], np.int64)
 
 
 def _batches_of_one_size(sizes: np.ndarray) -> Iterator[np.ndarray]:
@@ -70,6 +75,7 @@ def _batches_of_one_size(sizes: np.ndarray) -> Iterator[np.ndarray]:
 
 def _stacked(sketches: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Fingerprints of one length as the rows of a matrix in float64, each multiplied by its factor."""
-    matrix = np.array(sketches.tolist(), np.float64)
-    matrix *= factors[:, None]
+    matrix = np.concatenate(sketches.tolist(), dtype=np.float64).reshape(len(sketches), -1)
+    if (factors != 1).any():
+        matrix *= factors[:, None]
     return matrix

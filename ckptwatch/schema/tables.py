@@ -106,11 +106,22 @@ class StatsTable(Table[TensorStats]):
 
     def ending_with(self, suffix: str) -> StatsTable:
         """The tensors whose names end so."""
-        return self.where([name.endswith(suffix) for name in self.names])
+        candidates = self._containing(suffix)
+        return candidates.where([name.endswith(suffix) for name in candidates])
 
     def with_leaf(self, prefix: str) -> StatsTable:
         """The tensors whose names have a last part that begins so, such as `running_`."""
-        return self.where([prefix in name and leaf_of(name).startswith(prefix) for name in self.names])
+        candidates = self._containing(prefix)
+        return candidates.where([leaf_of(name).startswith(prefix) for name in candidates])
+
+    def _containing(self, text: str) -> StatsTable:
+        if text not in self._all_names:  # That is the rule, and is found in one call.
+            return self.where(np.zeros(len(self), bool))
+        return self.where([text in name for name in self.names])
+
+    @functools.cached_property
+    def _all_names(self) -> str:
+        return "".join(self.names)
 
     def _record(self, row: int) -> TensorStats:
         return self.columns.record(row)
@@ -209,7 +220,7 @@ class OptimizerTable(Table[OptimizerState]):
         return super()._records()
 
 
-def is_among(names: list[str], chosen: Collection[str]) -> np.ndarray:
+def is_among(names: list[str], chosen: Collection[str | None]) -> np.ndarray:
     """For each of the names, whether it is one of the chosen."""
     if not chosen:
         return np.zeros(len(names), bool)

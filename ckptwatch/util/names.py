@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from ckptwatch.util.errors import PatternError, suggestion
+
+Result = TypeVar("Result")
 
 Patterns = str | Iterable[str]
 """One name pattern or several. `matcher` describes their forms."""
@@ -28,6 +32,24 @@ def plain_name(name: str) -> str:
     if name.endswith(".original"):
         name = re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name)
     return unwrapped(name).removesuffix("_orig")
+
+
+def kept_for_next_save(function: Callable[[Iterable[str]], Result]) -> Callable[[Iterable[str]], Result]:
+    """Decorate a function of all of a model's names, which seldom change. Its result must not be changed."""
+    cached = functools.lru_cache(maxsize=2)(function)
+    return functools.wraps(function)(lambda names: cached(tuple(names)))
+
+
+@kept_for_next_save
+def plain_names(names: Iterable[str]) -> tuple[str, ...]:
+    """The `plain_name` of each."""
+    return tuple(map(plain_name, names))
+
+
+@kept_for_next_save
+def layer_count(names: Iterable[str]) -> int:
+    """How many layers these tensors belong to."""
+    return len(set(map(layer_of, names)))
 
 
 def module_of(name: str) -> str:

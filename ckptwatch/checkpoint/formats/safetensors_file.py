@@ -6,18 +6,23 @@ The library's own reader maps the file, needs it to be local, and has no NumPy t
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Mapping
 
 from ckptwatch.checkpoint import limits
 from ckptwatch.checkpoint.base import Contents
 from ckptwatch.checkpoint.file import File
 from ckptwatch.checkpoint.flat import Node, unique_name
-from ckptwatch.checkpoint.tensors.base import Tensor, checked_shape
+from ckptwatch.checkpoint.tensors.base import Shape, Tensor, checked_shape
 from ckptwatch.checkpoint.tensors.storage import Storage
 from ckptwatch.checkpoint.tensors.stored import StoredTensor
-from ckptwatch.schema.dtypes import BY_SAFETENSORS, dtype_named
+from ckptwatch.schema.dtypes import BY_SAFETENSORS, DType, dtype_named
 from ckptwatch.util.errors import LimitError
 
 _LENGTH_BYTES = 8
+"""The format begins with the header's length, as a little-endian integer of this size."""
+_ALIGNMENT = 8
+"""The header is padded to a multiple of the widest dtype's size, so that the tensors after it are aligned."""
 
 
 def recognises(head: bytes) -> bool:
@@ -28,6 +33,19 @@ def recognises(head: bytes) -> bool:
     # An absurd length still counts as a corrupt safetensors file, unless it is the start of some text.
     is_text = all(9 <= byte < 127 for byte in length)
     return header.startswith(b'{"') and not is_text
+
+
+def header_of(layout: Mapping[str, tuple[DType, Shape]], metadata: Mapping[str, str]) -> bytes:
+    """Everything in a file before the values, which follow in the order of `layout`."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, (dtype, shape) in layout.items():
+        end = start + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": [start, end]}
+        start = end
+    encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    encoded += b" " * (-len(encoded) % _ALIGNMENT)
+    return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
 
 
 def read(file: File, start: int = 0) -> Contents:

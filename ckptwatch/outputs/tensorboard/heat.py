@@ -11,7 +11,7 @@ import numpy as np
 from ckptwatch.outputs.layers import Norms, group_by_module, relative, shared_modules
 from ckptwatch.schema.findings import RANK, Report
 from ckptwatch.schema.snapshot import Snapshot
-from ckptwatch.util.names import plain_name
+from ckptwatch.util.names import plain_name, plain_names
 
 # As many rows and columns as can be read on one of TensorBoard's cards.
 ROWS = 16
@@ -103,19 +103,17 @@ class HeatMap:
 
     def _change_by_row(self, snapshot: Snapshot, baseline: Norms) -> np.ndarray:
         """Return each row's change, with the row's tensors taken together as one vector."""
-        distances: list[list[float]] = [[] for _ in self.labels]
-        norms: list[list[float]] = [[] for _ in self.labels]
-        for saved_name, distance in snapshot.changes.items():
-            name = plain_name(saved_name)
-            row = self._row_of_tensor.get(name)
-            if row is not None and name in baseline:
-                distances[row].append(distance)
-                norms[row].append(baseline[name])
+        names = plain_names(snapshot.changes)
+        rows = np.array([self._row_of_tensor.get(name, -1) for name in names])
+        norms = np.array(list(map(baseline.get, names)), float)  # None becomes NaN.
+        distances = np.array(list(snapshot.changes.values()))
         changes: list[float | None] = [None] * len(self.labels)
-        for row, row_distances in enumerate(distances):
-            if row_distances:
-                changes[row] = relative(math.hypot(*row_distances), math.hypot(*norms[row]))
-        return np.array(changes, float)  # None becomes NaN.
+        for row in range(len(self.labels)):
+            is_in_row = (rows == row) & ~np.isnan(norms)
+            if is_in_row.any():
+                distance = math.hypot(*distances[is_in_row].tolist())
+                changes[row] = relative(distance, math.hypot(*norms[is_in_row].tolist()))
+        return np.array(changes, float)
 
     def _severity_by_row(self, report: Report) -> np.ndarray:
         severity = [0] * len(self.labels)
