@@ -88,7 +88,9 @@ class Api:
         shown = [member for member in self.members(item) if member.docstring]
         if item not in self.exported.values():
             shown = [member for member in shown if member.is_attribute]
-        return [member.annotation for member in shown]
+        # A table names the class of its records in its base, as in `Table[Parameter]`.
+        generic_bases = [base for base in item.bases if isinstance(base, griffe.ExprSubscript)]
+        return [*(base.slice for base in generic_bases), *(member.annotation for member in shown)]
 
     def _classes_in(self, annotation: griffe.Expr | str | None) -> list[griffe.Class]:
         """Return the package's own classes that a type annotation mentions."""

@@ -83,7 +83,7 @@ class ParameterColumns(NamedTuple):
 
 
 class ParameterTable(Table[Parameter]):
-    """A `Parameter` for each name."""
+    """A `Parameter` for each name, read like a dict."""
 
     def __init__(self, names: list[str], columns: ParameterColumns, gradients: GradientColumns) -> None:
         super().__init__(names)

@@ -84,7 +84,7 @@ class Table(Mapping[str, Row]):
 
 
 class StatsTable(Table[TensorStats]):
-    """The statistics of tensors. A rule asks `columns` which of them could concern it, and looks at those."""
+    """A `TensorStats` for each name, read like a dict. It can also select tensors by their `columns`."""
 
     def __init__(self, names: list[str], columns: StatsColumns) -> None:
         super().__init__(names)
@@ -143,7 +143,7 @@ class OptimizerState:
 
 
 class OptimizerTable(Table[OptimizerState]):
-    """What the optimizers hold for each parameter.
+    """An `OptimizerState` for each parameter, read like a dict.
 
     Args:
         names: The parameters.

@@ -5,6 +5,7 @@ import random
 from dataclasses import astuple, dataclass
 
 import pytest
+import safetensors.numpy
 import torch
 
 from ckptwatch import Watcher
@@ -96,3 +97,15 @@ def test_a_snapshot_whose_lengths_disagree_costs_only_its_own_save(tmp_path):
         with pytest.raises(HistoryError, match=file.name):
             history.snapshot(first.id)
         assert len(history.snapshot(second.id).tensors) == 16
+
+
+@pytest.mark.parametrize(
+    "state", [mixed_tensors(), {"unread": torch.empty(3, device="meta")}], ids=["all", "none"]
+)
+def test_the_arrays_are_a_file_that_the_safetensors_library_reads(tmp_path, state):
+    _, snapshot = scan_source(state)
+    (tmp_path / "arrays.safetensors").write_bytes(codec.dump_snapshot(snapshot)[1])
+    arrays = safetensors.numpy.load_file(tmp_path / "arrays.safetensors")
+    sketches = [stats.sketch for stats in snapshot.tensors.values() if stats.sketch is not None]
+    assert arrays["sketches"].tolist() == [value for sketch in sketches for value in sketch.tolist()]
+    assert len(arrays["histograms"]) == arrays["has_histogram"].sum()
