@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ckptwatch.history import History
 from ckptwatch.monitor.exports import require_weights
+from ckptwatch.monitor.monitor import Monitor
+from ckptwatch.monitor.outbox import Output
+from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.policy import Policy, PolicySource, load_policy
 from ckptwatch.schema.findings import Report
 from ckptwatch.util.errors import PatternError, UsageError
@@ -51,6 +55,20 @@ class Options:
         from ckptwatch.activations.probe import Probe  # This imports torch.
 
         return cls(loaded, as_patterns(weights), on_report, Probe(layers, probe, loaded.activations))
+
+    def monitor(
+        self, history: History, ranks: Ranks, outputs: Sequence[Output], failures: Failures
+    ) -> Monitor:
+        """A new monitor that does what the user has asked for."""
+        return Monitor(
+            history,
+            self.policy,
+            ranks=ranks,
+            outputs=outputs,
+            failures=failures,
+            weights=self.weights,
+            probe=self.probe,
+        )
 
     def attach(self, module: nn.Module, failures: Failures, hides_parameters: bool = False) -> None:
         """Call this before the first batch. It raises PatternError if a pattern matches nothing."""

@@ -15,7 +15,6 @@ from ckptwatch.integrations.huggingface.hooks import calls_sent_to, removals_sen
 from ckptwatch.integrations.huggingface.saves import SavedFolder
 from ckptwatch.integrations.huggingface.steps import TrainerSteps
 from ckptwatch.integrations.huggingface.trainee import HuggingFaceTrainee, require_recoverable
-from ckptwatch.monitor.monitor import Monitor
 from ckptwatch.monitor.options import Options
 from ckptwatch.monitor.outbox import Output
 from ckptwatch.monitor.ranks import connect
@@ -77,15 +76,7 @@ class TrainerSession:
         with failures.guard("write to a logger"):
             if ranks.is_leader:
                 outputs = loggers.outputs_for(trainer, history, options, state.get("board"))
-        self.monitor = Monitor(
-            history,
-            options.policy,
-            ranks=ranks,
-            outputs=outputs,
-            failures=failures,
-            weights=options.weights,
-            probe=options.probe,
-        )
+        self.monitor = options.monitor(history, ranks, outputs, failures)
         self._trainee = HuggingFaceTrainee(trainer)
         self.monitor.autopilot.trainee = self._trainee
         self.steps = TrainerSteps(trainer, self.monitor.training, options.probe)

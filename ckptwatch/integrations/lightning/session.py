@@ -13,7 +13,6 @@ from ckptwatch.integrations.lightning import compat, destinations, loggers, vers
 from ckptwatch.integrations.lightning import trainer as facts
 from ckptwatch.integrations.lightning.steps import StepRelay
 from ckptwatch.integrations.lightning.trainee import LightningTrainee
-from ckptwatch.monitor.monitor import Monitor
 from ckptwatch.monitor.options import Options
 from ckptwatch.monitor.outbox import Output
 from ckptwatch.monitor.ranks import Ranks
@@ -57,15 +56,7 @@ class Session:
         with failures.guard("write to a logger"):
             if ranks.is_leader:
                 outputs = loggers.outputs_for(trainer, history, options, resume and resume.state.get("board"))
-        self.monitor = Monitor(
-            history,
-            options.policy,
-            ranks=ranks,
-            outputs=outputs,
-            failures=failures,
-            weights=options.weights,
-            probe=options.probe,
-        )
+        self.monitor = options.monitor(history, ranks, outputs, failures)
         self._trainee = LightningTrainee(trainer)
         self.monitor.autopilot.trainee = self._trainee
         self.steps = StepRelay(trainer, self.monitor.training)

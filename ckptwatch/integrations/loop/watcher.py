@@ -363,15 +363,7 @@ class Watcher(RunResults):
             if self._run_name:
                 with self._failures.guard("continue the history"):
                     history.refresh()
-        monitor = Monitor(
-            history,
-            self.policy,
-            ranks=self._ranks,
-            outputs=outputs,
-            failures=self._failures,
-            weights=self._options.weights,
-            probe=self._options.probe,
-        )
+        monitor = self._options.monitor(history, self._ranks, outputs, self._failures)
         monitor.autopilot.trainee = self._trainee
         return monitor
 

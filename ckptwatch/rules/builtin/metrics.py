@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.base import Evidence, Rule, View, option
 from ckptwatch.rules.signals.course import SIGMAS, Course, direction_of
+from ckptwatch.schema.snapshot import Snapshot
 
 _CONFIRMS = 1 / 3
 """Validation confirms a higher training loss once it has suffered this share of `lost` itself."""
@@ -189,27 +190,30 @@ class NoProgress(Rule):
         yield from _check_latent_code(view)
         if evidence := _check_against_guessing(view, now):
             yield evidence
-            return
-        if start - now > max(_FALL * abs(start), noise / math.sqrt(_FIRST_BATCHES)):
+        elif start - now > max(_FALL * abs(start), noise / math.sqrt(_FIRST_BATCHES)):
             yield from _check_validation(view, start, now)
-            return
-
-        is_due = (snapshot.progress or 0.0) >= self.after or snapshot.is_final
-        if snapshot.progress is None:  # A run of unknown length gets much longer.
-            is_due = batches >= self.min_steps / self.after**2
-        should_fall = (
-            start > _CLEAR_OF_ZERO * noise and not has_moving_target(view) and not _is_warming_up(view)
-        )
-        if now < (1 - _FALL) * start or _began_trained(view, start):  # Noise may hide a fine-tune's progress.
-            return
-        recent_fall = (levels[len(levels) // 2].loss or 0.0) - now
-        if recent_fall > max(_STILL_FALLING * abs(start), SIGMAS * noise / math.sqrt(levels[-1].batches)):
-            return
-        if is_due and should_fall and not courses.has_learned and not _has_validation_improved(view):
-            message = (
+        elif self._is_due(snapshot, batches) and _is_stuck(view, start, now, noise):
+            yield Evidence(
                 f"After {batches:,} batches the training loss is {now:.4g}, and it began at {start:.4g}."
             )
-            yield Evidence(message)
+
+    def _is_due(self, snapshot: Snapshot, batches: int) -> bool:
+        if snapshot.progress is None:  # A run of unknown length gets much longer.
+            return batches >= self.min_steps / self.after**2
+        return snapshot.progress >= self.after or snapshot.is_final
+
+
+def _is_stuck(view: View, start: float, now: float, noise: float) -> bool:
+    """Whether the loss should have fallen clearly, and there is not even a faint sign of progress."""
+    # Noise may hide the progress of a model that began trained.
+    is_excused = has_moving_target(view) or _is_warming_up(view) or _began_trained(view, start)
+    if is_excused or start <= _CLEAR_OF_ZERO * noise:
+        return False
+    levels = view.courses.levels
+    recent_fall = (levels[len(levels) // 2].loss or 0.0) - now
+    least_fall = max(_STILL_FALLING * abs(start), SIGMAS * noise / math.sqrt(levels[-1].batches))
+    is_falling = now < (1 - _FALL) * start or recent_fall > least_fall
+    return not (is_falling or view.courses.has_learned or _has_validation_improved(view))
 
 
 def _check_against_guessing(view: View, now: float) -> Evidence | None:
