@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
+from ckptwatch.checkpoint.base import scalar
 from ckptwatch.checkpoint.flat import Node
 from ckptwatch.checkpoint.tensors.memory import HostTensors
 
@@ -73,7 +74,7 @@ def _numbers(counters: list[Node]) -> list[float | None] | None:
         ):
             numbers.append(counter.item())
         elif counter is None or type(counter) in (int, float):
-            numbers.append(counter if counter is None else float(counter))
+            numbers.append(scalar(counter))
         else:
             return None
     return numbers

@@ -49,7 +49,7 @@ def damaged_saves(timeline: list[Report]) -> dict[str, Finding]:
     in_force: _Damage | None = None
     loss_before = None
     for index, report in enumerate(timeline):
-        finding = next((item for item in report.findings if item.harms_weights), None)
+        finding = next(filter(_is_damage, report.findings), None)
         if finding and in_force:
             in_force.last_seen = report.step
             in_force.has_loss_recovered = False
@@ -91,6 +91,12 @@ def choose(history: History) -> ResumeChoice:
                     reason += " It holds no optimizer, which will start afresh."
                 return ResumeChoice(SavedFile(report.step, path), reason)
     return _without_branch(history)
+
+
+def _is_damage(finding: Finding) -> bool:
+    """The optimizer's memory of a bad step comes back with a resume, just as harmed weights do."""
+    has_ruined_moments = finding.rule == "runaway-moments" and finding.onset is not None
+    return finding.harms_weights or (has_ruined_moments and finding.severity != "note")
 
 
 def _after_onset(earlier: list[Report], finding: Finding) -> list[Report]:

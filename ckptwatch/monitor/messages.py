@@ -39,7 +39,7 @@ def describe_incident(incident: Incident) -> str:
     if incident.applied is False and incident.action == "skip":
         lines[0] += " The step was skipped."
     elif incident.applied is False:
-        lines[0] += " It has not reached the weights."
+        lines[0] += " Its update has not been made."
     lines.append(printable(incident.advice))
     if incident.batch_file:
         lines.append(f"The batch is in {paths.shown(incident.batch_file)}")

@@ -92,18 +92,21 @@ class Context:
         snapshot = self._snapshot
         if self._interval is None or not snapshot.parameters:
             return frozenset()
-        columns = snapshot.parameters.columns
-        untrained = snapshot.parameters.where(~(columns.has_grad.astype(bool) & columns.group.astype(bool)))
+        parameters = snapshot.parameters
+        # The samples behind `has_grad` miss a layer that runs for few inputs, as an expert does.
+        gradients = parameters.gradients
+        was_active = (gradients.active > 0) & (gradients.idle < (self._interval.steps or 0))
+        has_gradient = parameters.columns.has_grad.astype(bool) | was_active
+        untrained = parameters.where(~(has_gradient & parameters.columns.group.astype(bool)))
         if not any(map(snapshot.changes.get, untrained)):
             return frozenset()
         trained: dict[tuple[object, ...], list[str]] = defaultdict(list)
         moved = []
         for name, old, new in self._interval.pairs:
-            parameter = snapshot.parameters.get(name)
-            if parameter and parameter.has_grad and parameter.group:
-                trained[new.shape, leaf_of(name)].append(name)
-            elif parameter and snapshot.changes.get(name):
+            if name in untrained and snapshot.changes.get(name):
                 moved.append((name, old, new))
+            elif name in parameters and name not in untrained:
+                trained[new.shape, leaf_of(name)].append(name)
         found = set()
         for name, old, new in moved:
             twins = sorted(trained[new.shape, leaf_of(name)], key=lambda twin: -_common_ending(name, twin))
@@ -175,14 +178,27 @@ class Context:
         start, end, goal_before, goal = map(_values_of, (old, new, self._interval.before(twin), twin_now))
         if start is None or end is None or goal_before is None or goal is None:
             return False
-        move = end - start
-        way = (goal_before + goal) / 2 - start
-        return bool(move @ way > _HEADING * np.linalg.norm(move) * np.linalg.norm(way))
+        return _heads_for(start, end, (goal_before + goal) / 2)
 
     def _has_restarted(self, pair: tuple[TensorStats, TensorStats]) -> bool:
         old, new = pair
         cosine = new.cosine(old, self._snapshot.changes[new.name])
         return not new.rms or (cosine is not None and cosine < _RESTARTED)
+
+
+def _heads_for(start: np.ndarray, end: np.ndarray, goal: np.ndarray) -> bool:
+    """Whether a move takes on the goal's values, and doesn't merely lose the start's.
+
+    Half of the way to any unrelated tensor is to forget the start, as zeroing or a new initialisation does.
+    So the move must also gain its share of what the goal has and the start has not.
+    """
+    move = end - start
+    way = goal - start
+    least_share = _HEADING * np.linalg.norm(move) / (np.linalg.norm(way) or 1.0)
+    news = goal - start * (goal @ start) / ((start @ start) or 1.0)
+    # A single value has no direction other than its own.
+    directions = [way, news] if len(start) > 1 else [way]
+    return all(move @ each > least_share * (each @ each) for each in directions)
 
 
 def _values_of(stats: TensorStats | None) -> np.ndarray | None:

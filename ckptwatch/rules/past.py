@@ -128,7 +128,8 @@ class Interval:
         """How far each tensor at the end moved. NaN if it rested, drew a warning or was frozen for a time."""
         unusual = set(self.flagged)
         if parameters := self.end.parameters:
-            unusual.update(parameters.where(np.equal(parameters.columns.was_trainable, np.array(None))))
+            has_varied = [each is None for each in parameters.columns.was_trainable]
+            unusual.update(names_where(parameters.names, np.array(has_varied)))
         distances = self.end.changes_of(self.end.tensors.names)
         distances[distances == 0] = np.nan
         distances[is_among(self.end.tensors.names, unusual)] = np.nan
@@ -245,7 +246,7 @@ class Past:
         """The largest RMS that each of these tensors had at any of the remembered saves, or else 0."""
         largest = np.zeros(len(names))
         for save in self.saves:
-            rows = save.rows_of(names)
+            rows = save.rows_of_counterparts(names)
             is_there = rows != ABSENT
             largest[is_there] = np.maximum(largest[is_there], save.tensors.columns.rms[rows[is_there]])
         return largest

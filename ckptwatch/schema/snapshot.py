@@ -297,7 +297,7 @@ class Snapshot:
             ~is_among(floats.names, {*self.ties, *self.buffers, *filter(self.is_buffer, unknown)})
         )
 
-    def rows_of(self, names: list[str]) -> np.ndarray:
+    def rows_of_counterparts(self, names: list[str]) -> np.ndarray:
         """Find the row in `tensors.columns` of each tensor's `counterpart`, or -1 where there is none.
 
         Args:
@@ -316,7 +316,7 @@ class Snapshot:
         Args:
             table: The other save's tensors.
         """
-        rows = self.rows_of(table.names)
+        rows = self.rows_of_counterparts(table.names)
         return table.where(rows != ABSENT), self.tensors.columns.take(rows[rows != ABSENT])
 
     def changes_of(self, names: list[str]) -> np.ndarray:

@@ -84,7 +84,7 @@ class Table(Mapping[str, Row]):
 
 
 class StatsTable(Table[TensorStats]):
-    """A `TensorStats` for each name, read like a dict. It can also select tensors by their `columns`."""
+    """A `TensorStats` for each name, read like a dict."""
 
     def __init__(self, names: list[str], columns: StatsColumns) -> None:
         super().__init__(names)

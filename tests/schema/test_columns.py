@@ -34,13 +34,15 @@ def test_a_column_says_what_the_records_say(snapshot, name):
 
 
 def test_rows_are_found_under_a_compiled_name(snapshot):
-    assert snapshot.rows_of(["_orig_mod.column", "absent", "matrix"]).tolist() == [1, -1, 0]
+    assert snapshot.rows_of_counterparts(["_orig_mod.column", "absent", "matrix"]).tolist() == [1, -1, 0]
 
 
 @pytest.mark.parametrize("limit", [0.25, 1.0, 10.0])
 def test_the_share_within_a_limit_is_near_the_true_one(state, snapshot, limit):
     names = ["matrix", "column", "constant"]
-    shares = snapshot.tensors.columns.take(snapshot.rows_of(names)).share_within(np.full(3, limit))
+    shares = snapshot.tensors.columns.take(snapshot.rows_of_counterparts(names)).share_within(
+        np.full(3, limit)
+    )
     true_shares = [(state[name].abs() < limit).double().mean().item() for name in names]
     assert shares.tolist() == pytest.approx(true_shares, abs=0.01)
 

@@ -19,6 +19,10 @@ _SPIKE_ADVICE = {
     "forward": "Look at that batch's labels, and at any code that changes the weights or the loss.",
     "backward": "Look for an operation whose slope is very steep. Clipping the gradients limits the harm.",
 }
+_BROKEN_WEIGHTS = (
+    "The batch is not the cause. Look for code that writes to those weights, and for NaN or Inf in the "
+    "optimizer's state for them."
+)
 _UNKNOWN_LAYER = "The module in which it began is not known."
 _HOW_TO_FIND_LAYER = "With on_bad_step: raise, ckptwatch runs the batch again on sound weights to name it."
 _HOW_TO_KEEP_BATCH = "With steps.keep_batch: true, ckptwatch writes the batch to a file."
@@ -27,7 +31,9 @@ _HOW_TO_KEEP_BATCH = "With steps.keep_batch: true, ckptwatch writes the batch to
 def incident_of(sighting: Sighting, rank: int | None, policy: Policy, is_guarded: bool) -> Incident:
     """`is_guarded` says that each pass was looked at before its update."""
     advice = [_ADVICE[sighting.phase]]
-    if sighting.kind == "spike":
+    if sighting.had_broken_weights:
+        advice = [_BROKEN_WEIGHTS]
+    elif sighting.kind == "spike":
         advice = [_SPIKE_ADVICE.get(sighting.phase, advice[0])]
     elif sighting.layer is None and sighting.phase == "forward" and not is_guarded:
         advice = [_UNKNOWN_LAYER, _HOW_TO_FIND_LAYER]

@@ -46,6 +46,8 @@ class Sighting:
     applied: bool | None
     layer: str | None = None
     batch_file: str | None = None
+    had_broken_weights: bool = False
+    """Whether the weights were found to hold NaN or Inf before the batch."""
 
 
 class _RateLeap(NamedTuple):

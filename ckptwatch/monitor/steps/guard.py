@@ -178,6 +178,7 @@ class Guard:
             origin = find_origin(self._model.module, self._model.forward_context, rerun)
         if sighting is not None and sighting.phase == "forward":
             sighting.layer = origin.module
+            sighting.had_broken_weights = bool(origin.broken_weights)
             sighting.message += f" {_describe(origin)}"
 
 

@@ -62,6 +62,7 @@ class OptimizerReset(Rule):
             message = f"The optimizer's state is empty, though at step {then.step} it was not."
             yield Evidence(message, list(old_states))
         states = now.optimizer_state
+        # An absent row reads as the last one below, and `is_shared` leaves out what follows from that.
         old_rows = old_states.rows_of(states.names)
         is_shared = (old_rows != ABSENT) & ~is_among(states.names, view.context.merged)
 
@@ -77,21 +78,19 @@ class OptimizerReset(Rule):
             steps = np.array(states.steps, float) - np.array(old_states.steps, float)[old_rows]
             least = _DECAY_MARGIN * _second_moments(old_states)[old_rows] * decay_rates**steps
         has_fallen = (least > np.maximum(_second_moments(states), _UNDERFLOW)) & (decay_rates > 0)
-        for name, old, new in alike(is_shared & (all_lag | (steps < 0) | has_fallen)):
-            if old.step is None or new.step is None:
-                continue
-            if new.step < old.step or all_lag:
-                message = (
-                    f"The optimizer's step counter for {name} reads {new.step:,.0f}, "
-                    f"after {old.step:,.0f} at step {then.step}."
-                )
-                yield Evidence(message, name, score=1)
-            else:
-                message = (
-                    f"The optimizer's second moment for {name} fell from {_second_moment(old):.3g} to "
-                    f"{_second_moment(new):.3g}, faster than it can decay."
-                )
-                yield Evidence(message, name)
+        has_restarted = ~np.isnan(steps) & (all_lag | (steps < 0))
+        for name, old, new in alike(is_shared & has_restarted):
+            message = (
+                f"The optimizer's step counter for {name} reads {new.step:,.0f}, "
+                f"after {old.step:,.0f} at step {then.step}."
+            )
+            yield Evidence(message, name, score=1)
+        for name, old, new in alike(is_shared & has_fallen & ~has_restarted & ~np.isnan(steps)):
+            message = (
+                f"The optimizer's second moment for {name} fell from {_second_moment(old):.3g} to "
+                f"{_second_moment(new):.3g}, faster than it can decay."
+            )
+            yield Evidence(message, name)
 
 
 def _lags(old: OptimizerState, new: OptimizerState, then: Snapshot, now: Snapshot) -> bool:

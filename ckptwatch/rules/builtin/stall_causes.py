@@ -99,6 +99,8 @@ def why_unchanged(
     interval: Interval, name: str, parameter: Parameter, progress: GroupProgress
 ) -> StallCause | None:
     """The cause for a tensor that has a gradient and is exactly as it was, or None if that is harmless."""
+    if parameter.gradient and parameter.gradient.idle >= progress.steps:
+        return None  # It runs for few inputs, and had none in this interval.
     new = interval.end.tensors[name]
     dtype = dtype_named(new.dtype)
     mean_lr = progress.lr_sum / progress.steps

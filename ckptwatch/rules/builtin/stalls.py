@@ -107,15 +107,16 @@ class Stalls:
         snapshot = self._view.snapshot
         trained = self._trained
         numel = snapshot.tensors.columns.numel[snapshot.tensors.rows_of(trained.names)]
-        gradients = np.where(trained.gradients.idle == 0, trained.gradients.norm / np.sqrt(numel), np.nan)
-        least = {
+        least_by_live_group = {
             key: least_gradient(each) for key, each in snapshot.groups.items() if key not in self._dead_groups
         }
-        is_learning = gradients >= np.array(list(map(least.get, trained.columns.group.tolist())), float)
+        least = np.array([least_by_live_group.get(key, math.inf) for key in trained.columns.group])
+        is_learning = (trained.gradients.idle == 0) & (trained.gradients.norm / np.sqrt(numel) >= least)
+        if self._interval and snapshot.averaged:  # An average may move although the live weights rest.
+            return trained
         if self._interval:
-            # An average may move although the live weights rest.
-            is_changed = ~self._interval.is_unchanged & (not snapshot.averaged)
-            is_learning &= is_among(trained.names, names_where(self._interval.columns.names, is_changed))
+            changed = names_where(self._interval.columns.names, ~self._interval.is_unchanged)
+            is_learning &= is_among(trained.names, changed)
         return trained.where(~is_learning)
 
     def _find_cause(self, name: str, parameter: Parameter) -> StallCause | None:

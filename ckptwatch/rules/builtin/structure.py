@@ -163,9 +163,9 @@ class PrecisionLost(Rule):
     def check(self, view: View) -> Iterator[Evidence]:
         if view.interval is None:
             return
-        _, old_columns, new_columns, _ = view.interval.columns
-        has_fewer_bits = old_columns["mantissa_bits"] - new_columns["mantissa_bits"] >= self.min_bits
-        has_other_type = old_columns["dtype"] != new_columns["dtype"]
+        columns = view.interval.columns
+        has_fewer_bits = columns.old["mantissa_bits"] - columns.new["mantissa_bits"] >= self.min_bits
+        has_other_type = columns.old["dtype"] != columns.new["dtype"]
         for name, old, new in view.interval.pairs_where(has_fewer_bits | has_other_type):
             if dtype_named(new.dtype).bits < dtype_named(old.dtype).bits:
                 yield Evidence(f"{name} went from {old.dtype} to {new.dtype}.", name, new.numel)
@@ -173,7 +173,7 @@ class PrecisionLost(Rule):
             before = old.mantissa_bits
             now = new.mantissa_bits
             is_varied = new.numel - (new.zeros or 0) >= _FEWEST_VALUES and new.min != new.max
-            if before and now and is_varied and old.dtype == new.dtype:
+            if before and now and before - now >= self.min_bits and is_varied and old.dtype == new.dtype:
                 message = f"{name} is still {new.dtype}, but uses {now} mantissa bits instead of {before}."
                 yield Evidence(message, name, new.numel)
 
@@ -240,7 +240,7 @@ def _shapes(save: Snapshot, names: list[str]) -> list[tuple[int, ...]]:
 def _only_in(one: Snapshot, other: Snapshot) -> list[str]:
     """The tensors of `one` that `other` lacks. The pruning mask of a tensor that it has doesn't count."""
     names = []
-    for name in one.tensors.where(other.rows_of(one.tensors.names) == ABSENT):
+    for name in one.tensors.where(other.rows_of_counterparts(one.tensors.names) == ABSENT):
         is_pruning_mask = name.endswith("_mask") and other.counterpart(plain_name(name).removesuffix("_mask"))
         if not is_pruning_mask:
             names.append(name)

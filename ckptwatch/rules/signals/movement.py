@@ -128,7 +128,8 @@ class Movement:
             is_beyond = self._has_moved & (columns.distance / columns.old.norm >= relative)
         if not is_beyond.any():
             return []
-        return self._moves_where(is_beyond & ~(self._over_past <= over_past))
+        has_no_past = np.isnan(self._over_past)
+        return self._moves_where(is_beyond & (has_no_past | (self._over_past > over_past)))
 
     @functools.cached_property
     def speedup(self) -> float | None:
@@ -239,7 +240,7 @@ class Movement:
         groups = self.interval.end.groups_by_row[self.interval.end.tensors.rows_of(names)]
         furthest = np.full(len(names), np.nan)
         for earlier in reversed(self._past.intervals):
-            old_rows = earlier.end.rows_of(names)
+            old_rows = earlier.end.rows_of_counterparts(names)
             rows = np.flatnonzero(old_rows != ABSENT)
             old_rows = old_rows[rows]
             is_latest = np.isnan(furthest[rows])

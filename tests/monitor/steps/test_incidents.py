@@ -225,3 +225,21 @@ def test_a_watcher_without_a_model_tells_a_bad_loss(tmp_path):
     watcher.close()
     assert places(watcher) == [(2, None, "forward", None)]
     assert places(ckptwatch.check(tmp_path)) == places(watcher) and ckptwatch.check(tmp_path).verdict != "ok"
+
+
+def test_weights_that_were_broken_before_the_batch_get_their_own_advice(tmp_path):
+    watch = watch_with({"on_bad_step": "stop"})
+    fit(tmp_path, watch, At(6, poison), epochs=1)
+    (incident,) = watch.incidents
+    assert "These weights held NaN or Inf already" in incident.message
+    assert incident.advice.startswith("The batch is not the cause.")
+
+
+def test_the_file_to_resume_from_is_from_before_a_spike_that_has_ruined_the_moments(tmp_path):
+    class Spiking(Longer):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1e6 if self.global_step == 25 else 1)
+
+    fit(tmp_path, watch := watch_with(), model=Spiking(), epochs=5)
+    assert [finding.rule for finding in watch.reports[-1].findings] == ["runaway-moments"]
+    assert watch.resume_from.step == 20
