@@ -12,7 +12,7 @@ import ckptwatch
 from benchmarks.incidents.cases import CASES
 from benchmarks.incidents.training import score
 from tests.monitor.steps.support import Faulty, Longer, Loop, fit, outcomes, places, said, watch_with
-from tests.training import At, is_finite, loader, trainer_for
+from tests.training import At, is_finite, loader, poison, trainer_for
 
 
 def test_a_run_that_stops_saving_because_of_a_nan_is_an_error_while_it_trains(tmp_path, caplog, cli):
