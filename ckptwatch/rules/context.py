@@ -10,17 +10,20 @@ from collections import defaultdict
 import numpy as np
 
 from ckptwatch.rules.past import Interval, Past
-from ckptwatch.rules.signals.pruning import looks_pruned, may_be_pruned
+from ckptwatch.rules.signals import following
+from ckptwatch.rules.signals.pruning import looks_pruned, may_be_pruned, new_zeros
+from ckptwatch.schema.fingerprints import cosine, sketch_of
 from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.schema.stats import TensorStats
-from ckptwatch.util.names import leaf_of, module_of
+from ckptwatch.schema.tables import is_among
+from ckptwatch.util.names import module_of
 
-_TWIN_CANDIDATES = 4
-"""A follower is held against so many trained tensors of its shape, those with the most alike paths."""
-_HEADING = 0.5
-"""A tensor follows another if the cosine between its move and the way to the other is above this."""
-_NEAR = 0.5
-"""It also does if it lies within this share of its norm from the other. Unrelated tensors lie at 1.4."""
+_REMAINS = 0.15
+"""Pruning, a merge and `max_norm` all leave more than this cosine with the old values. Chance leaves 0.03."""
+_LEFT_BY_MERGE = 0.8
+_LEFT_BY_PRUNING = 0.2
+_LEFT_BY_MAX_NORM = 0.01
+"""Each leaves more than this share of a tensor's norm. A merge only adds, and pruning keeps the largest."""
 _RESTARTED = 0.7
 """An adapter's matrix has been started afresh if its cosine with its earlier values is under this."""
 
@@ -60,9 +63,8 @@ class Context:
     @functools.cached_property
     def rewritten_by_design(self) -> frozenset[str]:
         """The tensors whose movement the optimizer need not explain."""
-        parameters = self._snapshot.parameters
-        renormed = set(parameters.where(parameters.columns.renormed) if parameters else ())
-        return self.masked | self.just_pruned | self.followers | self.merged | renormed
+        pruned = [name for name in self.masked | self.just_pruned if self._survives(name, _LEFT_BY_PRUNING)]
+        return frozenset([*pruned, *self._renormed, *self.followers, *self.merged])
 
     @functools.cached_property
     def masked(self) -> frozenset[str]:
@@ -89,34 +91,15 @@ class Context:
     @functools.cached_property
     def followers(self) -> frozenset[str]:
         """The weights that no gradient trains, and that move towards a trained twin, as a teacher's do."""
-        snapshot = self._snapshot
-        if self._interval is None or not snapshot.parameters:
+        if self._interval is None or not self._snapshot.parameters:
             return frozenset()
-        parameters = snapshot.parameters
-        # The samples behind `has_grad` miss a layer that runs for few inputs, as an expert does.
-        gradients = parameters.gradients
-        was_active = (gradients.active > 0) & (gradients.idle < (self._interval.steps or 0))
-        has_gradient = parameters.columns.has_grad.astype(bool) | was_active
-        untrained = parameters.where(~(has_gradient & parameters.columns.group.astype(bool)))
-        if not any(map(snapshot.changes.get, untrained)):
-            return frozenset()
-        trained: dict[tuple[object, ...], list[str]] = defaultdict(list)
-        moved = []
-        for name, old, new in self._interval.pairs:
-            if name in untrained and snapshot.changes.get(name):
-                moved.append((name, old, new))
-            elif name in parameters and name not in untrained:
-                trained[new.shape, leaf_of(name)].append(name)
-        found = set()
-        for name, old, new in moved:
-            twins = sorted(trained[new.shape, leaf_of(name)], key=lambda twin: -_common_ending(name, twin))
-            if any(self._follows(old, new, twin) for twin in twins[:_TWIN_CANDIDATES]):
-                found.add(name)
-        # A few values say little, so a layer's vectors go with its matrix.
-        layers = set(map(module_of, found))
-        return frozenset(
-            found | {name for name, _, new in moved if module_of(name) in layers and not new.is_matrix}
-        )
+        return following.followers(self._interval, self._snapshot.parameters)
+
+    @functools.cached_property
+    def former_followers(self) -> frozenset[str]:
+        """The weights that followed a twin until the save before, and whose latest move no twin explains."""
+        previous = self._past.previous
+        return frozenset(previous.context.get(Fact.FOLLOWS.value, ()) if previous else ()) - self.followers
 
     @functools.cached_property
     def merged(self) -> frozenset[str]:
@@ -143,7 +126,9 @@ class Context:
             holder = next((module for module in _modules_above(base.name) if trained[module]), "")
             adapter = trained[holder]
             if _is_adapter_of(base, [new for _, new in adapter]) and any(map(self._has_restarted, adapter)):
-                found.update([base.name, *(new.name for _, new in adapter)])
+                found.update(new.name for _, new in adapter)
+                if self._survives(base.name, _LEFT_BY_MERGE):
+                    found.add(base.name)
         return frozenset(found)
 
     @functools.cached_property
@@ -169,49 +154,32 @@ class Context:
                 found.update(f"{module_of(name)}.{leaf}" for leaf in ("scale", "zero_point"))
         return frozenset(found)
 
-    def _follows(self, old: TensorStats, new: TensorStats, twin: str) -> bool:
-        assert self._interval is not None
-        twin_now = self._snapshot.tensors[twin]
-        distance = twin_now.distance(new)
-        if distance is not None and distance < _NEAR * new.norm:
+    @functools.cached_property
+    def _renormed(self) -> list[str]:
+        """The embeddings whose change can be that of `max_norm`, which shortens rows and zeroes none."""
+        parameters = self._snapshot.parameters
+        if self._interval is None or not parameters:
+            return []
+        has_max_norm = is_among(self._interval.columns.names, parameters.where(parameters.columns.renormed))
+        return [
+            name
+            for name, old, new in self._interval.pairs_where(has_max_norm)
+            if new_zeros(old, new) <= 0 and self._survives(name, _LEFT_BY_MAX_NORM)
+        ]
+
+    def _survives(self, name: str, least_share: float) -> bool:
+        """False if the tensor has been zeroed or replaced, which is more than any design does to it."""
+        old = sketch_of(self._interval.before(name)) if self._interval else None
+        new = sketch_of(self._snapshot.tensors[name])
+        if old is None or new is None or old.shape != new.shape or not old.any():
             return True
-        start, end, goal_before, goal = map(_values_of, (old, new, self._interval.before(twin), twin_now))
-        if start is None or end is None or goal_before is None or goal is None:
-            return False
-        return _heads_for(start, end, (goal_before + goal) / 2)
+        is_large_enough = np.linalg.norm(new) > least_share * np.linalg.norm(old)
+        return bool(is_large_enough and cosine(old, new) > _REMAINS)
 
     def _has_restarted(self, pair: tuple[TensorStats, TensorStats]) -> bool:
         old, new = pair
-        cosine = new.cosine(old, self._snapshot.changes[new.name])
-        return not new.rms or (cosine is not None and cosine < _RESTARTED)
-
-
-def _heads_for(start: np.ndarray, end: np.ndarray, goal: np.ndarray) -> bool:
-    """Whether a move takes on the goal's values, and doesn't merely lose the start's.
-
-    Half of the way to any unrelated tensor is to forget the start, as zeroing or a new initialisation does.
-    So the move must also gain its share of what the goal has and the start has not.
-    """
-    move = end - start
-    way = goal - start
-    least_share = _HEADING * np.linalg.norm(move) / (np.linalg.norm(way) or 1.0)
-    news = goal - start * (goal @ start) / ((start @ start) or 1.0)
-    # A single value has no direction other than its own.
-    directions = [way, news] if len(start) > 1 else [way]
-    return all(move @ each > least_share * (each @ each) for each in directions)
-
-
-def _values_of(stats: TensorStats | None) -> np.ndarray | None:
-    """The fingerprint, in which distances and angles are about as in the tensor."""
-    if stats is None or stats.sketch is None:
-        return None
-    return np.multiply(stats.sketch, stats.sketch_unit, dtype=np.float64)
-
-
-def _common_ending(one: str, other: str) -> int:
-    """How many parts the two names have in common at their ends."""
-    pairs = zip(reversed(one.split(".")), reversed(other.split(".")), strict=False)
-    return next((count for count, (part, twin) in enumerate(pairs) if part != twin), one.count(".") + 1)
+        kept = new.cosine(old, self._snapshot.changes[new.name])
+        return not new.rms or (kept is not None and kept < _RESTARTED)
 
 
 def _modules_above(name: str) -> list[str]:

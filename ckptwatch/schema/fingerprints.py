@@ -1,4 +1,4 @@
-"""Arithmetic on the fingerprints of many tensors at once."""
+"""Arithmetic on fingerprints, mostly those of many tensors at once."""
 
 from __future__ import annotations
 
@@ -8,12 +8,25 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ckptwatch.schema.columns import NO_COUNT, StatsColumns
-from ckptwatch.schema.stats import SKETCH_SIZE
+from ckptwatch.schema.stats import SKETCH_SIZE, TensorStats
 from ckptwatch.schema.tables import StatsTable
 from ckptwatch.util.names import kept_for_next_save, plain_name
 
 _BATCH_VALUES = 1 << 15
 """So many values are worked on at once, which stay in the processor's cache."""
+
+
+def sketch_of(stats: TensorStats | None) -> np.ndarray | None:
+    """One tensor's fingerprint, in which distances and angles are about as in the tensor."""
+    if stats is None or stats.sketch is None:
+        return None
+    return np.multiply(stats.sketch, stats.sketch_unit, dtype=np.float64)
+
+
+def cosine(one: np.ndarray, other: np.ndarray) -> float:
+    """Of two fingerprints, or 0 if one is zero. Unlike `TensorStats.cosine`, it holds for unlike norms."""
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(one @ other / np.linalg.norm(one) / np.linalg.norm(other)))
 
 
 def distances(new: StatsColumns, old: StatsColumns) -> np.ndarray:

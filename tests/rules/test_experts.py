@@ -8,7 +8,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 from ckptwatch import CkptWatch
-from ckptwatch.rules.context import _heads_for
+from ckptwatch.rules.signals.following import heads_for
 from tests.training import At, trainer_for
 
 USES = {
@@ -76,7 +76,7 @@ def test_only_a_move_that_takes_on_the_goal_heads_for_it(size):
     for _ in range(50):
         start, goal, other = rng.standard_normal((3, size)) * rng.uniform(0.5, 2, (3, 1))
         share = rng.uniform(0.01, 1)
-        assert _heads_for(start, start + share * (goal - start), goal)
-        assert _heads_for(0 * start, share * goal, goal)
-        assert not _heads_for(start, (1 - share) * start, goal)
-        assert not _heads_for(start, other * start.std() / other.std(), goal)
+        assert heads_for(start, start + share * (goal - start), goal)
+        assert heads_for(0 * start, share * goal, goal)
+        assert not heads_for(start, (1 - share) * start, goal)
+        assert not heads_for(start, other * start.std() / other.std(), goal)

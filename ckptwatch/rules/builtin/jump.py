@@ -59,7 +59,8 @@ class WeightJump(Rule):
         if movement is None:
             return
         jumps = _find_jumps(view, movement, self.factor, self.min_change)
-        is_certain = any(map(movement.is_impossible, jumps))
+        strays = view.context.former_followers
+        is_certain = any(movement.is_impossible(move) or move.new.name in strays for move in jumps)
         # After damage, the rest of the model reacts for a while. Only what is impossible is news then.
         is_reacting = view.past.previous is not None and any(
             f.harms_weights for f in view.past.previous.findings
