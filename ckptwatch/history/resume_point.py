@@ -94,9 +94,10 @@ def choose(history: History) -> ResumeChoice:
 
 
 def _is_damage(finding: Finding) -> bool:
-    """The optimizer's memory of a bad step comes back with a resume, just as harmed weights do."""
+    """A resume also brings back a model that has become far worse, and the optimizer's memory of a spike."""
     has_ruined_moments = finding.rule == "runaway-moments" and finding.onset is not None
-    return finding.harms_weights or (has_ruined_moments and finding.severity != "note")
+    is_lasting = has_ruined_moments or finding.rule == "metric-regression"
+    return finding.harms_weights or (is_lasting and finding.severity != "note")
 
 
 def _after_onset(earlier: list[Report], finding: Finding) -> list[Report]:

@@ -7,8 +7,6 @@ import functools
 import math
 from collections import defaultdict
 
-import numpy as np
-
 from ckptwatch.rules.past import Interval, Past
 from ckptwatch.rules.signals import following
 from ckptwatch.rules.signals.pruning import looks_pruned, may_be_pruned, new_zeros
@@ -63,8 +61,10 @@ class Context:
     @functools.cached_property
     def rewritten_by_design(self) -> frozenset[str]:
         """The tensors whose movement the optimizer need not explain."""
-        pruned = [name for name in self.masked | self.just_pruned if self._survives(name, _LEFT_BY_PRUNING)]
-        return frozenset([*pruned, *self._renormed, *self.followers, *self.merged])
+        # With a new mask, the search for a lottery ticket may also draw new values.
+        just_pruned = [name for name in self.just_pruned if self._keeps_size(name, _LEFT_BY_PRUNING)]
+        masked = [name for name in self.masked if self._survives(name, _LEFT_BY_PRUNING)]
+        return frozenset([*just_pruned, *masked, *self._renormed, *self.followers, *self.merged])
 
     @functools.cached_property
     def masked(self) -> frozenset[str]:
@@ -173,8 +173,11 @@ class Context:
         new = sketch_of(self._snapshot.tensors[name])
         if old is None or new is None or old.shape != new.shape or not old.any():
             return True
-        is_large_enough = np.linalg.norm(new) > least_share * np.linalg.norm(old)
-        return bool(is_large_enough and cosine(old, new) > _REMAINS)
+        return self._keeps_size(name, least_share) and cosine(old, new) > _REMAINS
+
+    def _keeps_size(self, name: str, least_share: float) -> bool:
+        old = self._interval.before(name) if self._interval else None
+        return old is None or self._snapshot.tensors[name].norm >= least_share * old.norm
 
     def _has_restarted(self, pair: tuple[TensorStats, TensorStats]) -> bool:
         old, new = pair

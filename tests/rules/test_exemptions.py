@@ -65,6 +65,29 @@ class LateTarget(Plain):
             self.target.load_state_dict(self.net.state_dict())
 
 
+class LateCritics(LateTarget):
+    """As in actor-critic methods, most of what is trained has no target."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor = nn.Linear(WIDTH, 8 * WIDTH)
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.actor(batch).square().mean()
+
+
+class ListedAverage(Plain):
+    """No name tells which weight belongs to which."""
+
+    def __init__(self):
+        super().__init__()
+        self.shadows = nn.ParameterList(copy.deepcopy(list(self.net.parameters()))).requires_grad_(False)
+
+    def on_train_batch_start(self, *_):
+        for slow, fast in zip(self.shadows, self.net.parameters(), strict=True):
+            slow.lerp_(fast.detach(), 0.1 if self.global_step > 45 else 0.0)
+
+
 class PartlyFrozen(Plain):
     def __init__(self):
         super().__init__()
@@ -126,7 +149,9 @@ def assert_is_found(watch, name):
     assert name in watch.reports[2].findings[0].tensors and watch.reports[2].verdict != "ok"
 
 
-@pytest.mark.parametrize("model", [Teacher, LateTarget, PartlyFrozen, Pruned, Merging, Renormed])
+@pytest.mark.parametrize(
+    "model", [Teacher, LateTarget, LateCritics, ListedAverage, PartlyFrozen, Pruned, Merging, Renormed]
+)
 def test_the_design_itself_is_quiet(tmp_path, model):
     assert [report.verdict for report in watched(tmp_path, model).reports] == ["ok"] * 4
 

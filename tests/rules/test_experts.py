@@ -13,7 +13,7 @@ from tests.training import At, trainer_for
 
 USES = {
     "never": lambda step: False,
-    "only at first": lambda step: step < 15,
+    "only at first": lambda step: step < 15 and step % 4 != 2,
     "rarely": lambda step: step % 45 == 0,
     "now and then": lambda step: step % 7 == 3,
 }

@@ -50,7 +50,7 @@ class Divergence(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         courses = view.courses
-        for course in filter(None, (courses.training, *courses.validation)):
+        for course in filter(None, (courses.training, *courses.validation, *courses.adversaries)):
             if self._has_diverged(view, course):
                 yield Evidence(_describe(view, course), _moved_weights(view))
                 return
@@ -99,9 +99,15 @@ def _check_against_start(view: View) -> Iterator[Evidence]:
     if not loss or not loss.initial or loss.initial < _SMALLEST_START or courses.has_adversary:
         return
     growth = min(loss.value or 0.0, loss.latest or 0.0) / loss.initial
-    if growth > _RUNAWAY and not courses.is_borne_out and not has_local_damage(view):
+    is_explained = has_local_damage(view) and (growth <= _HOPELESS or not _was_damaged_before(view))
+    if growth > _RUNAWAY and not courses.is_borne_out and not is_explained:
         message = f"The training loss is {loss.value:.4g}, though it began the run at {loss.initial:.4g}."
         yield Evidence(message, _moved_weights(view), at_most="error" if growth > _HOPELESS else "warning")
+
+
+def _was_damaged_before(view: View) -> bool:
+    previous = view.past.previous
+    return previous is not None and any(finding.harms_weights for finding in previous.findings)
 
 
 def _change_since(view: View, course: Course) -> float:

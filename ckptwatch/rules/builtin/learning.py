@@ -72,9 +72,10 @@ class NotLearning(Rule):
 
     The tensor may be in no optimizer, or its gradient may be absent, zero or far under Adam's ε. Its
     learning rate may have died early, or its updates may be rounded away. Frozen layers, a converged run and
-    a schedule that ends at zero pass. An idle expert gets a note. So does a branch that has been unused from
-    the start, unless it is most of the model and untrained, or is blocked by a scale of zero. Files don't say
-    what is trainable, so there only a model that has not moved at all gets a warning.
+    a schedule that ends at zero pass. An idle expert gets a note, if its router has passed over such layers
+    before. So does a branch that has been unused from the start, unless it is most of the model and
+    untrained, or is blocked by a scale of zero. Files don't say what is trainable, so there only a model that
+    has not moved at all gets a warning.
     """
 
     name = "not-learning"

@@ -112,7 +112,8 @@ class MetricRegression(Rule):
 
     A validation metric must be back where an untrained model is, or stay bad for two evaluations. The warning
     stands for as long as the curve does. Overfitting, the bump after a warm restart or pruning, a harder task
-    that leaves validation unharmed, and a loss that chases a moving target pass.
+    that leaves validation unharmed, and a loss that chases a moving target pass. The bump must end when the
+    rate is low again, and an average of the weights excuses no sudden rise.
     """
 
     name = "metric-regression"
@@ -152,7 +153,7 @@ class MetricRegression(Rule):
             return courses.is_borne_out is False and any(
                 each.has_lost(_CONFIRMS * self.lost) for each in courses.validation
             )
-        return not has_moving_target(view)
+        return not has_moving_target(view) or (courses.has_risen_at_once and _has_only_slow_targets(view))
 
 
 @dataclass
@@ -264,6 +265,14 @@ def has_moving_target(view: View) -> bool:
     steps = view.snapshot.steps
     has_labels = bool(view.snapshot.setup and view.snapshot.setup.classes)
     return bool(view.context.followers or (steps and steps.is_generated and not has_labels))
+
+
+def _has_only_slow_targets(view: View) -> bool:
+    """Whether the data is given, and all copies of the model are averages that move a little at each step."""
+    snapshot = view.snapshot
+    averages = snapshot.setup.averages if snapshot.setup else []
+    is_generated = snapshot.steps is None or snapshot.steps.is_generated
+    return not is_generated and bool(averages) and all(average.is_continuous for average in averages)
 
 
 def is_training_metric(name: str) -> bool:

@@ -35,6 +35,8 @@ _MOST = 0.5
 """A stall of this share of the trainable values is the model's, and not a branch's."""
 _RUNS_ALWAYS = 0.8
 """A layer that had a gradient in a smaller share of the steps runs for some inputs only."""
+_FEWEST_GAPS = 2
+"""One step without a gradient may be the first, behind a gate that starts at zero."""
 _VANISHED = 1e-3
 """A loss that has sunk to this share of its start has nothing more to teach."""
 _AT_REST = 0.01
@@ -238,19 +240,26 @@ class Stalls:
 
     @functools.cached_property
     def _is_bypassed(self) -> bool:
-        """Whether each layer that has gone idle has a twin that still trains, as an unchosen expert has.
+        """Whether each layer that has gone idle is one of several that a router chooses from.
 
-        A cut in the gradient's path would also stop the model's first layer.
+        Such a layer has a twin that still trains, and one of its kind has been passed over before. A block
+        that is detached has twins too, but had a gradient at every step until then.
         """
         tensors = self._view.snapshot.tensors
         active: set[tuple[str, tuple[int, ...]]] = set()
         idle: set[tuple[str, tuple[int, ...]]] = set()
+        routed: set[tuple[str, tuple[int, ...]]] = set()
         for name, parameter in self._trained.items():
-            if parameter.gradient and parameter.gradient.active:
+            if record := parameter.gradient:
                 kind = (re.sub(r"\d+", "", name), tensors[name].shape)
-                (idle if parameter.gradient.idle >= self._min_steps else active).add(kind)
+                if record.active:
+                    (idle if record.idle >= self._min_steps else active).add(kind)
+                gaps = record.updates - record.idle - record.active
+                if gaps >= _FEWEST_GAPS or not record.active:
+                    routed.add(kind)
         first = next(iter(self._trained.values())).gradient
-        return idle <= active and not (first and first.idle >= self._min_steps)
+        is_cut = first is not None and first.idle >= self._min_steps  # A cut stops the first layer too.
+        return idle <= active & routed and not is_cut
 
     def _has_come_to_rest(self) -> bool:
         """Whether the loss has fallen and now stays the same, as when a line search has found a minimum."""

@@ -51,6 +51,12 @@ _UNTRAINED_SCORE = 0.3
 _RESTART = 1.5
 _RESTART_PEAK = 2.0
 """A rate has restarted if it came back up by the first factor, and stays under the second times its peak."""
+_TROUGH = 1 / 3
+"""Under this share of its peak, a rate is too low to hold the loss up."""
+_NO_BUMP = 0.4
+"""A loss that has lost this share of its progress even then has not merely been set back by a restart."""
+_AT_ONCE = 0.8
+"""A rise came at once if two stretches hold this share of it."""
 
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/.]?)?loss([_/.]train)?(_epoch)?", re.IGNORECASE)
 _VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|eval|dev)([^a-z]|loss|acc|$)", re.IGNORECASE)
@@ -147,6 +153,14 @@ class Courses:
         return len({key.partition("/")[0] for key in self._snapshot.groups}) > 1
 
     @functools.cached_property
+    def adversaries(self) -> list[Course]:
+        """With an adversary, all logged losses. The trace has only one of them, and none need fall."""
+        names = (
+            [name for name in self._snapshot.metrics if "loss" in name.lower()] if self.has_adversary else []
+        )
+        return list(filter(None, (self._logged_course(name, sign=1) for name in names)))
+
+    @functools.cached_property
     def is_borne_out(self) -> bool | None:
         """Whether validation is no worse than when the training loss was at its best.
 
@@ -216,14 +230,37 @@ class Courses:
             return False
         after_peak = [*before[before.index(max(before)) :], *since]
         lows = itertools.accumulate(after_peak, min)
-        return any(
-            rate > _RESTART * low for rate, low in list(zip(after_peak, lows, strict=True))[-len(since) :]
-        )
+        rates_and_lows = list(zip(after_peak, lows, strict=True))[-len(since) :]
+        return any(rate > _RESTART * low for rate, low in rates_and_lows) and not self._is_bad_in_trough
+
+    @functools.cached_property
+    def has_risen_at_once(self) -> bool:
+        """Whether the training loss made most of its rise in one leap, which no slow average can cause."""
+        training = self.training
+        if training is None:
+            return False
+        since = [each.loss for each in self.stretches if each.step >= training.level_step and each.loss]
+        # The leap may fall in the middle of a stretch.
+        leaps = (later - earlier for earlier, later in zip(since, since[2:], strict=False))
+        return max(leaps, default=0.0) > _AT_ONCE * training.rise
 
     @functools.cached_property
     def levels(self) -> list[Stretch]:
         """The mean loss over the latest batches, at the end of each stretch at which there are enough."""
         return list(self._levels_of(self.stretches))
+
+    @functools.cached_property
+    def _is_bad_in_trough(self) -> bool:
+        """Whether the rate has been down again since the loss was at its best, without the loss following."""
+        training = self.training
+        known = [each for each in self.stretches if each.lr is not None and each.loss is not None]
+        if training is None or not known:
+            return False
+        peak = max(each.lr or 0.0 for each in known)
+        troughs = [
+            each for each in known if (each.lr or 0.0) < _TROUGH * peak and each.step > training.level_step
+        ]
+        return bool(troughs) and replace(training, now=troughs[-1].loss or 0.0).has_lost(_NO_BUMP)
 
     def _levels_of(self, stretches: Sequence[Stretch]) -> Iterator[Stretch]:
         known = [each for each in stretches if each.loss is not None]

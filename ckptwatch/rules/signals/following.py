@@ -7,7 +7,10 @@ be one that averaging or copying the twin can have made.
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -44,36 +47,22 @@ class Approach(enum.IntEnum):
 
 def followers(interval: Interval, parameters: ParameterTable) -> frozenset[str]:
     """The weights that no gradient trains, and whose moves a trained twin explains."""
-    changes = interval.end.changes
     untrained = _untrained(interval, parameters)
-    if not any(map(changes.get, untrained)):
+    if not any(map(interval.end.changes.get, untrained)):
         return frozenset()
-    trained: dict[tuple[object, ...], list[str]] = defaultdict(list)
-    moved = []
-    for name, _, new in interval.pairs:
-        if name in untrained and changes.get(name):
-            moved.append(name)
-        elif name in parameters and name not in untrained:
-            trained[new.shape, leaf_of(name)].append(name)
-
     tensors = interval.end.tensors
     approaches = {}
-    for name in moved:
-        twins = sorted(
-            trained[tensors[name].shape, leaf_of(name)], key=lambda twin: -_common_ending(name, twin)
-        )
-        candidates = [_approach(interval, name, twin) for twin in twins[:_TWIN_CANDIDATES]]
-        approaches[name] = max(candidates, default=Approach.BEYOND_REACH)
+    for name, twins in _with_twins(interval, parameters, untrained):
+        approaches[name] = max(_approach(interval, name, twin) for twin in twins)
 
-    # A target network's first update takes over most of a model. One layer that does so was overwritten.
-    found = [name for name in moved if approaches[name] >= Approach.TAKEN_OVER]
-    all_trained = [name for twins in trained.values() for name in twins]
-    if 2 * _matrix_values(interval, found) <= _matrix_values(interval, all_trained):
+    # At its first update, a whole target network takes over. One layer that does so has been overwritten.
+    found = [name for name in approaches if approaches[name] >= Approach.TAKEN_OVER]
+    if sum(tensors[name].is_matrix for name in found) < 2:
         found = [name for name in found if approaches[name] is Approach.FOLLOWING]
 
     # The direction of a few values says little, so a layer's vectors go with its matrix.
     layers = set(map(module_of, found))
-    vectors = [name for name in moved if module_of(name) in layers and not tensors[name].is_matrix]
+    vectors = [name for name in approaches if module_of(name) in layers and not tensors[name].is_matrix]
     return frozenset([*found, *(name for name in vectors if approaches[name] > Approach.BEYOND_REACH)])
 
 
@@ -100,6 +89,26 @@ def _untrained(interval: Interval, parameters: ParameterTable) -> ParameterTable
     return parameters.where(~(has_gradient & parameters.columns.group.astype(bool)))
 
 
+def _with_twins(
+    interval: Interval, parameters: ParameterTable, untrained: ParameterTable
+) -> Iterator[tuple[str, list[str]]]:
+    """Each untrained weight that has moved, with the likeliest twins among the trained ones of its shape."""
+    trained_by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    untrained_by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for name, _, new in interval.pairs:
+        if name in parameters:
+            by_shape = untrained_by_shape if name in untrained else trained_by_shape
+            by_shape[new.shape].append(name)
+    for shape, names in untrained_by_shape.items():
+        trained = trained_by_shape[shape]
+        # Where the names tell nothing, a copy still has its tensors in the same order.
+        for name, in_same_place in zip(names, itertools.cycle(trained), strict=False):
+            if interval.end.changes.get(name):
+                alike = [twin for twin in trained if leaf_of(twin) == leaf_of(name)]
+                alike.sort(key=functools.partial(_common_ending, name), reverse=True)
+                yield name, [*alike[:_TWIN_CANDIDATES], in_same_place]
+
+
 def _approach(interval: Interval, name: str, twin: str) -> Approach:
     start = sketch_of(interval.before(name))
     end = sketch_of(interval.end.tensors[name])
@@ -117,10 +126,6 @@ def _approach(interval: Interval, name: str, twin: str) -> Approach:
     if has_caught_up and start.any() and cosine(start, twin_start) < _UNRELATED:
         return Approach.TAKEN_OVER
     return Approach.FOLLOWING if has_caught_up or heads_for(start, end, goal) else Approach.WITHIN_REACH
-
-
-def _matrix_values(interval: Interval, names: list[str]) -> int:
-    return sum(stats.numel for stats in map(interval.end.tensors.__getitem__, names) if stats.is_matrix)
 
 
 def _common_ending(one: str, other: str) -> int:
