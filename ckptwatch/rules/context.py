@@ -20,7 +20,7 @@ _REMAINS = 0.15
 """Pruning, a merge and `max_norm` all leave more than this cosine with the old values. Chance leaves 0.03."""
 _LEFT_BY_MERGE = 0.8
 _LEFT_BY_PRUNING = 0.2
-_LEFT_BY_MAX_NORM = 0.01
+_LEFT_BY_MAX_NORM = 0.02
 """Each leaves more than this share of a tensor's norm. A merge only adds, and pruning keeps the largest."""
 _RESTARTED = 0.7
 """An adapter's matrix has been started afresh if its cosine with its earlier values is under this."""

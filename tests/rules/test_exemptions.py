@@ -101,6 +101,13 @@ class Pruned(Plain):
             prune.l1_unstructured(self.net[3], "weight", 0.2)
 
 
+class PrunedOnce(Plain):
+    """Together with a new mask, new values would be the search for a lottery ticket."""
+
+    def on_train_start(self):
+        prune.l1_unstructured(self.net[3], "weight", 0.2)
+
+
 class Adapted(nn.Module):
     def __init__(self):
         super().__init__()
@@ -150,7 +157,8 @@ def assert_is_found(watch, name):
 
 
 @pytest.mark.parametrize(
-    "model", [Teacher, LateTarget, LateCritics, ListedAverage, PartlyFrozen, Pruned, Merging, Renormed]
+    "model",
+    [Teacher, LateTarget, LateCritics, ListedAverage, PartlyFrozen, Pruned, PrunedOnce, Merging, Renormed],
 )
 def test_the_design_itself_is_quiet(tmp_path, model):
     assert [report.verdict for report in watched(tmp_path, model).reports] == ["ok"] * 4
@@ -162,7 +170,8 @@ def test_the_design_itself_is_quiet(tmp_path, model):
         *((Teacher, "teacher.3.weight", damage) for damage in DAMAGE),
         *((Teacher, "teacher.4.weight", damage) for damage in DAMAGE),
         *((PartlyFrozen, "net.1.weight", damage) for damage in DAMAGE),
-        *((Pruned, "net.3.weight_orig", damage) for damage in ("zeroed", "replaced")),
+        (Pruned, "net.3.weight_orig", "zeroed"),
+        *((PrunedOnce, "net.3.weight_orig", damage) for damage in ("zeroed", "replaced")),
         *((Merging, "net.3.base.weight", damage) for damage in ("zeroed", "replaced")),
         *((Renormed, "table.weight", damage) for damage in ("zeroed", "replaced")),
     ],
