@@ -90,6 +90,42 @@ class Probed(Residual):
         return super().configure_optimizers(), torch.optim.AdamW(self.probe.parameters())
 
 
+class WarmedUpRivals(Probed):
+    """Both losses are at their best early in the warm-up, and then drift upwards as a GAN's may."""
+
+    def __init__(self, fault):
+        super().__init__(fault)
+        self.blocks.requires_grad_(False)
+        self.head.requires_grad_(False)
+
+    def rate(self, index):
+        return RATE * (index + 1) / 1600
+
+    def training_step(self, batch, batch_idx):
+        for name, optimizer in zip(("g_loss", "d_loss"), self.optimizers(), strict=True):
+            part = self.stem if name == "g_loss" else self.probe
+            loss = part(batch).square().mean() + batch_idx / 100
+            self.log(name, loss)
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+
+
+class LateTerm(Residual):
+    """The probe's gradients are zero at first. Adam's steps are then many times its rate for a while."""
+
+    def __init__(self, fault):
+        super().__init__(fault)
+        self.probe = nn.Linear(WIDTH, WIDTH)
+
+    def training_step(self, batch, batch_idx):
+        term = (batch_idx >= 100) * (self.probe(batch) - 9 * batch.sum(1, True)).square().mean() / 100
+        return super().training_step(batch, batch_idx) + term - term.detach()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), betas=(0.5, 0.999))
+
+
 def watched(folder, model):
     watch = CkptWatch()
     steps_per_batch = 1 if model.automatic_optimization else 2
@@ -98,7 +134,7 @@ def watched(folder, model):
     return watch
 
 
-@pytest.mark.parametrize("recipe", [Residual, Cyclic, Averaged, Probed])
+@pytest.mark.parametrize("recipe", [Residual, Cyclic, Averaged, Probed, WarmedUpRivals, LateTerm])
 def test_the_recipe_itself_is_quiet(tmp_path, recipe):
     assert [report.verdict for report in watched(tmp_path, recipe(None)).reports] == ["ok"] * 8
 

@@ -76,7 +76,9 @@ class Divergence(Rule):
         return is_confirmed and course.has_lost(self.lost) and _change_since(view, course) > self.min_change
 
     def _was_violent(self, view: View, course: Course) -> bool:
-        if view.courses.rate_growth > _RATE_LEAP and course.has_lost(0.0):
+        # An adversary's loss is often at its best early in the warm-up.
+        growth = view.courses.rate_leap if view.courses.has_adversary else view.courses.rate_growth
+        if growth > _RATE_LEAP and course.has_lost(0.0):
             return True
         steps = view.snapshot.steps
         if steps and course.has_lost(self.lost):

@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 
 from ckptwatch.rules.past import GroupProgress, Interval
+from ckptwatch.rules.signals.moments import remembered_gradient
 from ckptwatch.schema.dtypes import dtype_named
 from ckptwatch.schema.parameters import Parameter
 from ckptwatch.schema.snapshot import Group, Snapshot
 from ckptwatch.schema.stats import QUANTILES
-from ckptwatch.schema.tables import OptimizerState
 
 _GAPS = 8
 """A layer that runs for some inputs only has stopped once it has been idle for so many of its usual gaps."""
@@ -72,9 +72,9 @@ def why_no_gradient(snapshot: Snapshot, name: str, parameter: Parameter, min_ste
     if record is None:  # The steps were not traced, so the samples and the moments have to tell.
         if parameter.has_grad is False:
             return NO_GRADIENT
-        state = _state_of(snapshot, name)
+        state = snapshot.optimizer_state.get(name) if snapshot.optimizer_state else None
         first = state and (state.slots.get("exp_avg") or state.slots.get("momentum_buffer"))
-        gradient = _remembered_gradient(snapshot, state)
+        gradient = remembered_gradient(snapshot, name)
         if first and first.rms <= _FADED * (gradient or 0.0):
             return ZERO_GRADIENT
     else:
@@ -140,17 +140,3 @@ def why_rounded_away(snapshot: Snapshot, name: str, parameter: Parameter) -> Sta
         f"is {stats.dtype}, in which most of its updates at a rate of {group.lr_peak:.2g} are rounded away"
     )
     return StallCause(reason, Remedy.ROUNDED_AWAY)
-
-
-def _remembered_gradient(snapshot: Snapshot, state: OptimizerState | None) -> float | None:
-    """The root mean square of the gradient, by Adam's second moment."""
-    second = state.slots.get("exp_avg_sq") if state else None
-    if state is None or second is None or second.mean is None or not state.step:
-        return None
-    group = snapshot.groups.get(state.group or "")
-    bias_correction = 1 - ((group and group.beta2) or 0.0) ** state.step
-    return math.sqrt(max(second.mean, 0.0) / bias_correction)
-
-
-def _state_of(save: Snapshot, name: str) -> OptimizerState | None:
-    return save.optimizer_state.get(name) if save.optimizer_state else None

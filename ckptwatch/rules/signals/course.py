@@ -223,6 +223,13 @@ class Courses:
         return max(since) / max(before) if since and any(before) else 1.0
 
     @functools.cached_property
+    def rate_leap(self) -> float:
+        """Like `rate_growth`, but only what the rate gained within two stretches. A warm-up gains little."""
+        before, since = self._rates_around_level
+        peaks = list(itertools.accumulate([*before, *since], max))[max(len(before) - 2, 1) :]
+        return max((later / peak for peak, later in zip(peaks, peaks[2:], strict=False) if peak), default=1.0)
+
+    @functools.cached_property
     def has_rate_restarted(self) -> bool:
         """Whether the rate has fallen and come back up, as in a warm restart, which sets the loss back."""
         before, since = self._rates_around_level
@@ -242,7 +249,7 @@ class Courses:
         since = [each.loss for each in self.stretches if each.step >= training.level_step and each.loss]
         # The leap may fall in the middle of a stretch.
         leaps = (later - earlier for earlier, later in zip(since, since[2:], strict=False))
-        return max(leaps, default=0.0) > _AT_ONCE * training.rise
+        return max(leaps, default=0.0) > _AT_ONCE * (max([training.now, *since]) - training.level)
 
     @functools.cached_property
     def levels(self) -> list[Stretch]:

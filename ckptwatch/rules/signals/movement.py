@@ -12,6 +12,7 @@ import numpy as np
 
 from ckptwatch.rules.context import Context
 from ckptwatch.rules.past import GroupProgress, Interval, Past
+from ckptwatch.rules.signals.moments import remembered_gradient
 from ckptwatch.rules.signals.pruning import emptied_share, energy_lost
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.schema.tables import ABSENT, is_among, names_where
@@ -25,6 +26,10 @@ _LARGEST_STEPS = {**dict.fromkeys(_ADAM_LIKE, 1.6), "RMSprop": 12.0}
 """The most that a matrix's RMS change can be, over the summed learning rate. Healthy Adam reaches 1.05."""
 _VECTOR_FACTOR = 2.2
 """All the gradients of a small tensor may leap at once, and Adam then takes larger steps for a while."""
+_UNEVEN_SURGE = 1.3
+"""The moment's mean is that of the largest gradients, and the small ones may have grown by more."""
+_SURGE_FROM_ZERO = 4.0
+"""Steady gradients after gradients of zero give the steps of a moment whose logarithm grows by this."""
 _LARGE = 128
 """The angle or the shrinking of a matrix with fewer values than this may be chance."""
 _REPLACED = 0.35
@@ -207,11 +212,22 @@ class Movement:
     def _largest_distance(self, progress: GroupProgress | None, old: TensorStats) -> float | None:
         if progress is None or progress.group.optimizer not in _LARGEST_STEPS or self.interval.end.averaged:
             return None
-        largest_step = _LARGEST_STEPS[progress.group.optimizer]
+        largest_step = max(_LARGEST_STEPS[progress.group.optimizer], self._step_in_surge(progress, old.name))
         if not old.is_matrix:
             largest_step *= _VECTOR_FACTOR
         decay = (progress.group.weight_decay or 0.0) * old.rms
         return progress.lr_sum * (largest_step + decay) * math.sqrt(old.numel)
+
+    def _step_in_surge(self, progress: GroupProgress, name: str) -> float:
+        """Adam's largest mean step, over its rate, while its second moment lags behind growing gradients."""
+        before = remembered_gradient(self.interval.start, name)
+        now = remembered_gradient(self.interval.end, name)
+        beta2 = progress.group.beta2
+        if before is None or now is None or now <= before or not (beta2 and progress.steps):
+            return 0.0
+        memory = (1 - beta2 ** (progress.group.steps or 0)) / (1 - beta2)
+        growth = 2 * math.log(now / before) if before else _SURGE_FROM_ZERO
+        return _UNEVEN_SURGE * math.sqrt(1 + growth * memory / progress.steps)
 
     def _least_norm(self, progress: GroupProgress | None, old: TensorStats) -> float | None:
         if progress:
