@@ -45,6 +45,7 @@ class _KernelFormat(NamedTuple):
 
 @functools.cache
 def _kernel_format(dtype: DType, detailed: bool) -> _KernelFormat:
+    """Keep the result while the kernel uses it. Of two threads that ask at once, one is not cached."""
     # Types without a decoder of their own are looked up in a table of all their bit patterns.
     by_table = layout.TABLE8 if dtype.bits == 8 else layout.TABLE16
     decoder = getattr(layout, dtype.name.upper(), by_table)
@@ -78,7 +79,7 @@ class Rows:
         self._detailed = detailed
         self._rows = np.zeros(count, ROW)
         self._details = details
-        self._format_address = _kernel_format(self._dtype, detailed).address
+        self._format = _kernel_format(self._dtype, detailed)
         self._rows_address = address_of(self._rows)
         self._details_address = 0 if details is None else address_of(details)
 
@@ -99,7 +100,7 @@ class Rows:
             table *= _COMPLEX_RUN_FACTORS
         backend.add(
             address_of(work),
-            self._format_address,
+            self._format.address,
             address_of(table),
             len(table),
             self._rows_address,
@@ -162,8 +163,9 @@ class Tally:
         detail = None
         if self.sketch is not None:
             detail = np.empty(1, DETAIL)
+            form = _kernel_format(dtype, True)
             backends.chooser.current().describe(
-                _kernel_format(dtype, True).address,
+                form.address,
                 address_of(self.row),
                 address_of(self.sketch),
                 address_of(self.patterns),

@@ -5,6 +5,7 @@ import mmap
 import sys
 import threading
 import tracemalloc
+import weakref
 from fractions import Fraction
 
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from ckptwatch.checkpoint import open_checkpoint
 from ckptwatch.checkpoint.formats.live import wrap
 from ckptwatch.checkpoint.tensors.base import ArrayTensor, Shard
+from ckptwatch.scan import backends, tally
 from ckptwatch.scan.engine import scan
 from ckptwatch.scan.items import Item
 from ckptwatch.scan.tally import Tally
@@ -298,3 +300,29 @@ def test_progress_and_cancelling():
     assert seen == [(0, 100), (100, 100)]
     with pytest.raises(CancelledError):
         stats_of(torch.ones(100), meter=Meter(cancelled=lambda: True))
+
+
+def test_a_format_that_the_cache_has_dropped_lives_while_the_kernel_reads_it(monkeypatch, compiled_kernel):
+    """That happens to one of two threads that ask for a new format at once."""
+    records = {}
+
+    def uncached(*key):
+        form = make_format(*key)
+        records[form.address] = weakref.ref(form.arrays[0])
+        return form
+
+    def checked(function, place):
+        def call(*arguments):
+            assert records[arguments[place]]() is not None
+            return function(*arguments)
+
+        return call
+
+    make_format = tally._kernel_format.__wrapped__
+    backend = compiled_kernel._replace(
+        add=checked(compiled_kernel.add, 1), describe=checked(compiled_kernel.describe, 0)
+    )
+    monkeypatch.setattr(tally, "_kernel_format", uncached)
+    monkeypatch.setattr(backends.chooser, "current", lambda: backend)
+    (stats,) = scan([Item("parts", wrap(torch.ones(9_000_000, dtype=torch.float16)))], threads=2)
+    assert stats.mean == 1
