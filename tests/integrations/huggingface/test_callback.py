@@ -226,7 +226,8 @@ def test_an_exception_leaves_a_verdict_and_the_trainer_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "part", ["session.SavedFolder", "session.Monitor", "trainer.live_model", "compat.checkpoint_folder"]
+    "part",
+    ["session.SavedFolder", "session.Options.monitor", "trainer.live_model", "compat.checkpoint_folder"],
 )
 def test_a_failing_part_harms_no_run(tmp_path, monkeypatch, caplog, part):
     alone = train(tmp_path / "alone", max_steps=8)
