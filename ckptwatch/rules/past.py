@@ -229,6 +229,11 @@ class Past:
         return {name: values[0][1] for name, values in self.metrics.items()}
 
     @property
+    def was_harmed(self) -> bool:
+        """Whether the verdict before this one found harm to the weights."""
+        return self.previous is not None and any(each.harms_weights for each in self.previous.findings)
+
+    @property
     def baseline_id(self) -> str | None:
         """The id of the baseline's report."""
         return self.reports[-1].id if self.reports else None

@@ -101,15 +101,13 @@ def _check_against_start(view: View) -> Iterator[Evidence]:
     if not loss or not loss.initial or loss.initial < _SMALLEST_START or courses.has_adversary:
         return
     growth = min(loss.value or 0.0, loss.latest or 0.0) / loss.initial
-    is_explained = has_local_damage(view) and (growth <= _HOPELESS or not _was_damaged_before(view))
-    if growth > _RUNAWAY and not courses.is_borne_out and not is_explained:
+    if not growth > _RUNAWAY or courses.is_borne_out:
+        return
+    # Local damage explains a high loss when it is found, but not one that is hopeless a save later.
+    is_beyond_damage = growth > _HOPELESS and view.past.was_harmed
+    if is_beyond_damage or not has_local_damage(view):
         message = f"The training loss is {loss.value:.4g}, though it began the run at {loss.initial:.4g}."
         yield Evidence(message, _moved_weights(view), at_most="error" if growth > _HOPELESS else "warning")
-
-
-def _was_damaged_before(view: View) -> bool:
-    previous = view.past.previous
-    return previous is not None and any(finding.harms_weights for finding in previous.findings)
 
 
 def _change_since(view: View, course: Course) -> float:

@@ -62,10 +62,7 @@ class WeightJump(Rule):
         strays = view.context.former_followers
         is_certain = any(movement.is_impossible(move) or move.new.name in strays for move in jumps)
         # After damage, the rest of the model reacts for a while. Only what is impossible is news then.
-        is_reacting = view.past.previous is not None and any(
-            f.harms_weights for f in view.past.previous.findings
-        )
-        is_news = is_certain or (view.courses.is_harmed is not False and not is_reacting)
+        is_news = is_certain or (view.courses.is_harmed is not False and not view.past.was_harmed)
         for move in jumps:
             yield Evidence(
                 _describe(move, movement),

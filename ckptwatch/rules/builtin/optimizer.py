@@ -78,14 +78,15 @@ class OptimizerReset(Rule):
             steps = np.array(states.steps, float) - np.array(old_states.steps, float)[old_rows]
             least = _DECAY_MARGIN * _second_moments(old_states)[old_rows] * decay_rates**steps
         has_fallen = (least > np.maximum(_second_moments(states), _UNDERFLOW)) & (decay_rates > 0)
-        has_restarted = ~np.isnan(steps) & (all_lag | (steps < 0))
-        for name, old, new in alike(is_shared & has_restarted):
+        is_counted = is_shared & ~np.isnan(steps)
+        has_restarted = all_lag | (steps < 0)
+        for name, old, new in alike(is_counted & has_restarted):
             message = (
                 f"The optimizer's step counter for {name} reads {new.step:,.0f}, "
                 f"after {old.step:,.0f} at step {then.step}."
             )
             yield Evidence(message, name, score=1)
-        for name, old, new in alike(is_shared & has_fallen & ~has_restarted & ~np.isnan(steps)):
+        for name, old, new in alike(is_counted & has_fallen & ~has_restarted):
             message = (
                 f"The optimizer's second moment for {name} fell from {_second_moment(old):.3g} to "
                 f"{_second_moment(new):.3g}, faster than it can decay."

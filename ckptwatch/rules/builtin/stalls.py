@@ -108,14 +108,14 @@ class Stalls:
         """
         snapshot = self._view.snapshot
         trained = self._trained
+        if self._interval and snapshot.averaged:  # An average may move although the live weights rest.
+            return trained
         numel = snapshot.tensors.columns.numel[snapshot.tensors.rows_of(trained.names)]
         least_by_live_group = {
             key: least_gradient(each) for key, each in snapshot.groups.items() if key not in self._dead_groups
         }
         least = np.array([least_by_live_group.get(key, math.inf) for key in trained.columns.group])
         is_learning = (trained.gradients.idle == 0) & (trained.gradients.norm / np.sqrt(numel) >= least)
-        if self._interval and snapshot.averaged:  # An average may move although the live weights rest.
-            return trained
         if self._interval:
             changed = names_where(self._interval.columns.names, ~self._interval.is_unchanged)
             is_learning &= is_among(trained.names, changed)

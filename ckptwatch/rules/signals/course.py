@@ -54,7 +54,7 @@ _RESTART_PEAK = 2.0
 _TROUGH = 1 / 3
 """Under this share of its peak, a rate is too low to hold the loss up."""
 _NO_BUMP = 0.4
-"""A loss that has lost this share of its progress even then has not merely been set back by a restart."""
+"""A restart doesn't explain a loss that has still lost this share of its progress at so low a rate."""
 _AT_ONCE = 0.8
 """A rise came at once if two stretches hold this share of it."""
 
@@ -155,9 +155,9 @@ class Courses:
     @functools.cached_property
     def adversaries(self) -> list[Course]:
         """With an adversary, all logged losses. The trace has only one of them, and none need fall."""
-        names = (
-            [name for name in self._snapshot.metrics if "loss" in name.lower()] if self.has_adversary else []
-        )
+        if not self.has_adversary:
+            return []
+        names = [name for name in self._snapshot.metrics if "loss" in name.lower()]
         return list(filter(None, (self._logged_course(name, sign=1) for name in names)))
 
     @functools.cached_property

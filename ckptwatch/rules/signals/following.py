@@ -74,10 +74,11 @@ def heads_for(start: np.ndarray, end: np.ndarray, goal: np.ndarray) -> bool:
     """
     move = end - start
     way = goal - start
+    unlike_start = goal - start * (goal @ start) / ((start @ start) or 1.0)
+    # A move straight to the goal covers the same share of both, which is its length over that of the way.
     least_share = _HEADING * np.linalg.norm(move) / (np.linalg.norm(way) or 1.0)
-    news = goal - start * (goal @ start) / ((start @ start) or 1.0)
-    # A single value has no direction other than its own.
-    directions = [way, news] if len(start) > 1 else [way]
+    # For a single value, nothing is unlike the start.
+    directions = [way, unlike_start] if len(start) > 1 else [way]
     return all(move @ each > least_share * (each @ each) for each in directions)
 
 

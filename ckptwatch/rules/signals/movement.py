@@ -219,7 +219,11 @@ class Movement:
         return progress.lr_sum * (largest_step + decay) * math.sqrt(old.numel)
 
     def _step_in_surge(self, progress: GroupProgress, name: str) -> float:
-        """Adam's largest mean step, over its rate, while its second moment lags behind growing gradients."""
+        """Adam's largest mean step, over its rate, while its second moment lags behind growing gradients.
+
+        The moment averages over `memory` steps. A step whose square is 1 + x raises its logarithm by about
+        x / `memory`, so the logarithm's growth bounds the mean square of the steps.
+        """
         before = remembered_gradient(self.interval.start, name)
         now = remembered_gradient(self.interval.end, name)
         beta2 = progress.group.beta2
