@@ -44,3 +44,15 @@ def cli(capsys, monkeypatch):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def as_on_a_device(monkeypatch):
+    """Have torch measure the steps, as on a GPU. Small CPU tensors are otherwise read directly."""
+    monkeypatch.setattr("ckptwatch.monitor.steps.host.address_of", lambda tensor: 0)
+
+
+@pytest.fixture(params=["on the host", "as on a device"])
+def both_ways_of_measuring(request):
+    if request.param == "as on a device":
+        request.getfixturevalue("as_on_a_device")

@@ -44,12 +44,12 @@ class LostPasses:
     """Counts the steps in a row in which a backward pass was thrown away before the optimizer could use it.
 
     Some methods do that on purpose within one batch. They perturb the weights or the input between the
-    passes, or combine the gradients themselves, and by that they are told apart.
+    passes, or combine the gradients themselves, and by that they are told apart. It need not hear of a
+    step's first pass.
     """
 
     def __init__(self) -> None:
         self.steps: Any = 0
-        self._passes = 0
         self._lost_across_batches = 0
         self._lost_within_batch = 0
         self._is_of_input = False
@@ -58,7 +58,7 @@ class LostPasses:
         self._gradient: torch.Tensor | None = None
         """Its gradient after the latest pass."""
 
-    def before_backward(
+    def before_further_pass(
         self,
         loss: torch.Tensor,
         optimizers: Sequence[Optimizer],
@@ -66,8 +66,7 @@ class LostPasses:
         is_new_batch: bool,
     ) -> None:
         """With several optimizers, each one's `zero_grad` rightly drops what the other's loss has added."""
-        self._passes += 1
-        if self._passes == 1 or len(optimizers) != 1:
+        if len(optimizers) != 1:
             return
         members = (each for group in optimizers[0].param_groups for each in group["params"])
         # FSDP may add up the passes out of sight, and give a shard its gradient only after the last.
@@ -81,14 +80,13 @@ class LostPasses:
             self._weights = parameter.detach().clone()
             self._is_of_input = _has_input_leaf(loss)
 
-    def after_backward(self, parameter: torch.Tensor | None) -> None:
+    def after_further_pass(self, parameter: torch.Tensor | None) -> None:
         if self._lost_within_batch > 1 and (gradient := plain_gradient(parameter)) is not None:
             self._gradient = gradient.detach().flatten().float().clone()
 
     def before_step(self, parameter: torch.Tensor | None) -> None:
         is_lost = self._lost_across_batches > 0 or self._is_only_last_pass_used(parameter)
         self.steps = (self.steps + 1) * is_lost
-        self._passes = 0
         self._lost_across_batches = 0
         self._lost_within_batch = 0
         self._weights = None

@@ -70,6 +70,7 @@ class Monitor:
         self.history = history
         self.ranks = ranks or Ranks()
         self._policy = policy
+        self._recovers = policy.recovers
         self._may_intervene = policy.recovers or policy.on_bad_step == "skip"
         """Whether autopilot has to follow every step."""
         self._failures = failures = failures or Failures()
@@ -231,7 +232,7 @@ class Monitor:
             self.training.read(request)
             self._live.screen(request)
         # A run that can recover doesn't wait for the epoch's end. It lets a save at the due step go first.
-        if self._policy.recovers and self._is_check_overdue(tracer.step - 1):
+        if self._recovers and self._is_check_overdue(tracer.step - 1):
             schedule.call_for_check(is_urgent=True)
         is_due = schedule.is_check_due(tracer.reader.ticks)
         if tracer.guard and tracer.guard.bad_passes != self._bad_passes:

@@ -53,12 +53,9 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1, ranks_on_node: int | None = None) -> None:
         self.rank = rank
         self.size = size
+        self.is_leader = rank == 0
         self.threads = default_threads(ranks_on_node)
         """This rank's share of the cores."""
-
-    @property
-    def is_leader(self) -> bool:
-        return self.rank == 0
 
     def gather(self, topic: Topic, value: T, *, is_required: bool = False) -> list[T] | None:
         """Send `value` to the leader, without waiting.

@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,12 +36,8 @@ _FIRST_LOSSES = {"initial_loss": slice(0, 3), "early_loss": slice(12, 19)}
 _MEDIAN_JUMP_PER_SIGMA = 0.954
 """The median distance between two draws of a normal distribution, in standard deviations."""
 _NUMERIC_OPTIONS = ("lr", "eps", "momentum", "alpha", "weight_decay")
-
-
-class _BatchLoss(NamedTuple):
-    value: torch.Tensor | float
-    accumulation: int
-    """What the trainer has divided the loss by."""
+_BatchLoss = tuple["torch.Tensor | float", int]
+"""A batch's loss, and what the trainer has divided it by."""
 
 
 @dataclass
@@ -78,6 +74,8 @@ class Tracker:
         """By the number of the optimizer and of its group."""
         self._clearing: dict[int, Clearing] = defaultdict(Clearing)
         self._lost_passes = LostPasses()
+        self._passes = 0
+        """The backward passes since the latest step."""
         self._was_trainable: dict[int, bool | None] = {}
         """By the parameter's id, since the last save. None means that it varied."""
         self._had_gradient: dict[int, bool] = {}
@@ -96,10 +94,13 @@ class Tracker:
 
     def begin_pass(self, loss: torch.Tensor, optimizers: Sequence[Optimizer], is_new_batch: bool) -> None:
         """Call this before each backward pass, to see whether an earlier one was thrown away."""
-        self._lost_passes.before_backward(loss, optimizers, self.followed_parameter(0), is_new_batch)
+        self._passes += 1
+        if self._passes > 1:
+            self._lost_passes.before_further_pass(loss, optimizers, self.followed_parameter(0), is_new_batch)
 
     def end_pass(self) -> None:
-        self._lost_passes.after_backward(self.followed_parameter(0))
+        if self._passes > 1:
+            self._lost_passes.after_further_pass(self.followed_parameter(0))
 
     def followed_parameter(self, number: int) -> torch.Tensor | None:
         """The parameter of that optimizer whose gradient `before_backward` looks at."""
@@ -116,7 +117,11 @@ class Tracker:
             if group.get("lr") is not None:
                 self._rates[number, index].add(group["lr"])
         self._clearing[number].before_step()
-        self._lost_passes.before_step(self.followed_parameter(0))
+        if self._passes > 1:
+            self._lost_passes.before_step(self.followed_parameter(0))
+        else:
+            self._lost_passes.steps = 0
+        self._passes = 0
         if not self._steps_until_sample.get(number):
             self._steps_until_sample[number] = _SAMPLE_EVERY
             self._sample(module, optimizers, number)
@@ -143,10 +148,10 @@ class Tracker:
 
     def add_loss(self, loss: torch.Tensor | float, accumulation: int = 1) -> None:
         """Note one batch's loss, which has been divided by `accumulation`. Nothing may write to it."""
-        self._recent_losses.append(_BatchLoss(loss, accumulation))
+        self._recent_losses.append((loss, accumulation))
         self._losses_since_save += 1
         if self._inherited_losses is None and len(self._first_losses) < _FIRST_LOSSES["early_loss"].stop:
-            self._first_losses.append(_BatchLoss(loss, accumulation))
+            self._first_losses.append((loss, accumulation))
 
     def forget_earlier_losses(self) -> None:
         """Training has gone back since the latest save, so the batches before that one say nothing of it."""
@@ -289,7 +294,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def _finite(losses: Iterable[_BatchLoss]) -> list[float]:
-    values = [float(loss.value) * loss.accumulation for loss in losses]
+    values = [float(loss) * accumulation for loss, accumulation in losses]
     return list(filter(math.isfinite, values))
 
 

@@ -214,7 +214,12 @@ class Training:
 
     @property
     def _log(self) -> StepLog | None:
-        return self.tracer.reader.log if self.tracer else None
+        """The leader's log, with all settled steps summed up."""
+        log = self.tracer.reader.log if self.tracer else None
+        if log:
+            with self:
+                log.sum_up()
+        return log
 
     def _trace(self) -> Trace | None:
         return self._log.trace.trace() if self._log else None

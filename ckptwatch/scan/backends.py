@@ -28,9 +28,12 @@ class Backend(NamedTuple):
     add: Callable[..., int]
     describe: Callable[..., int]
     merge: Callable[..., int]
+    weigh: Callable[..., int]
+    norms: Callable[..., int] | None = None
+    """NumPy has none, as torch is quicker at this."""
 
 
-NUMPY = Backend(entries.add, entries.describe, entries.merge)
+NUMPY = Backend(entries.add, entries.describe, entries.merge, entries.weigh)
 
 
 class _Compile:

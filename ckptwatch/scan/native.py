@@ -20,7 +20,7 @@ from llvmlite import binding as llvm
 
 from ckptwatch.schema.stats import BINS, QUANTILES, SKETCH_SIZE
 
-SYMBOLS = {name: f"ckptwatch_{name}" for name in ("add", "describe", "merge")}
+SYMBOLS = {name: f"ckptwatch_{name}" for name in ("add", "describe", "merge", "weigh", "norms")}
 """The name in the machine code of each function of `kernel.entries`."""
 ARGUMENTS = 6
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)

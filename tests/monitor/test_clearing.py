@@ -19,7 +19,8 @@ def test_passes_that_fsdp_adds_up_out_of_sight_are_not_lost(tmp_path):
         for is_last in (False, True):
             model.set_requires_gradient_sync(is_last)  # As Accelerate does.
             loss = model(torch.ones(2)).sum()
-            passes.before_backward(loss, optimizers, None, is_new_batch=True)
+            if is_last:
+                passes.before_further_pass(loss, optimizers, None, is_new_batch=True)
             loss.backward()
         passes.before_step(None)
         assert passes.steps == 0

@@ -170,9 +170,7 @@ class CkptWatch(RunResults, _Callback):
 
     # Lightning's hooks
 
-    @property
-    def state_key(self) -> str:
-        return "CkptWatch"
+    state_key = "CkptWatch"
 
     def state_dict(self) -> dict[str, Any]:
         session = self._session
@@ -235,7 +233,7 @@ class CkptWatch(RunResults, _Callback):
             session.logger_step = compat.logger_step(trainer)
             if probe := self._options.probe:
                 probe.before_batch(pl_module, functools.partial(rehearse, trainer, batch, batch_idx))
-        session.steps.on_train_batch_start(batch, batch_idx, session.logger_step)
+        session.steps.on_train_batch_start(pl_module, batch, batch_idx, session.logger_step)
 
     # A compiled training step or optimizer calls the next three, and must not compile them too.
 
@@ -254,7 +252,7 @@ class CkptWatch(RunResults, _Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if self._session:
-            self._session.steps.on_before_optimizer_step(optimizer)
+            self._session.steps.on_before_optimizer_step(pl_module, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -351,18 +349,19 @@ class CkptWatch(RunResults, _Callback):
         return None
 
     def _current(self, trainer: Trainer, may_begin_fit: bool = True) -> Session:
-        session = self._find_or_start(trainer, may_begin_fit)
+        """The Trainer's session. A `fit` begins as late as it can, to see what hooks did to the weights."""
+        session = self._session
+        if self._is_fit_starting and may_begin_fit:
+            session = self._begin_fit(trainer)
+        elif session is None or session.trainer is not trainer:
+            session = self._start_session(trainer, None)
         if self._expected is not None:
             session.monitor.training.expect(self._expected)
             self._expected = None
         return session
 
-    def _find_or_start(self, trainer: Trainer, may_begin_fit: bool) -> Session:
-        """The Trainer's session. A `fit` begins as late as it can, to see what hooks did to the weights."""
+    def _begin_fit(self, trainer: Trainer) -> Session:
         session = self._session_of(trainer)
-        if not (self._is_fit_starting and may_begin_fit):
-            return session or self._start_session(trainer, None)
-
         resume = None
         if trainer.ckpt_path and not facts.is_temporary(str(trainer.ckpt_path)):
             resume = Resume(paths.normal(str(trainer.ckpt_path)), trainer.global_step, self._loaded_state)

@@ -15,7 +15,7 @@ from ckptwatch.monitor.steps.records import Batch
 from ckptwatch.monitor.training import Training
 
 if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
+    from pytorch_lightning import LightningModule, Trainer
     from torch.optim import Optimizer
 
 
@@ -34,13 +34,15 @@ class StepRelay:
         self._is_update_next = False
         """Whether Lightning will call the optimizer straight after this batch's backward pass."""
 
-    def on_train_batch_start(self, data: object, index: int, logger_step: int) -> None:
+    def on_train_batch_start(
+        self, module: LightningModule, data: object, index: int, logger_step: int
+    ) -> None:
         trainer = self._trainer
         training = self._training
         with training:
             if not training.is_following:
                 training.follow(replace(facts.live_model(trainer), first_attributes=self.first_attributes))
-            self._is_automatic = trainer.lightning_module.automatic_optimization
+            self._is_automatic = module.automatic_optimization
             self._is_first_backward = True
             self._first_step = trainer.global_step
             if training.setup and index == 0:
@@ -74,7 +76,7 @@ class StepRelay:
             if training.tracer:
                 training.tracer.after_backward(self._is_update_next)
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(self, module: LightningModule, optimizer: Optimizer) -> None:
         trainer = self._trainer
         training = self._training
         with training:
@@ -82,19 +84,18 @@ class StepRelay:
             if optimizer not in optimizers:
                 return
             number = optimizers.index(optimizer)
-            training.before_update(trainer.lightning_module, optimizers, number, self._step())
+            training.before_update(module, optimizers, number, self._step())
 
     def on_train_batch_end(self, outputs: object) -> None:
         trainer = self._trainer
         training = self._training
         with training:
-            loss = outputs.get("loss") if isinstance(outputs, dict) else None
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                loss = None
             if training.tracer:
                 # What an automatic step returns is what was backpropagated, and that is known already.
-                training.tracer.end_batch(trainer.global_step, None if self._is_automatic else loss)
-            elif loss is not None:
+                training.tracer.end_batch(
+                    trainer.global_step, None if self._is_automatic else _loss_in(outputs)
+                )
+            elif (loss := _loss_in(outputs)) is not None:
                 factor = trainer.accumulate_grad_batches if self._is_automatic else 1
                 training.tracker.add_loss(loss.detach().clone(), factor)
 
@@ -115,3 +116,8 @@ class StepRelay:
     def _step(self) -> int:
         """The current step. Asking the Trainer is slow, and only a manual batch can change it midway."""
         return self._first_step if self._is_automatic else self._trainer.global_step
+
+
+def _loss_in(outputs: object) -> torch.Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, dict) else None
+    return loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.optim import Optimizer
@@ -39,6 +39,18 @@ _GRAPHS_PER_STEP = 2
 """One for each network of a GAN. The further batches of an accumulation would add nothing."""
 
 
+@dataclass(slots=True)
+class _Progress:
+    """How far one optimizer has come since this process began to train."""
+
+    steps: int = 0
+    latest_step: int | None = None
+    """The run's count at the latest of them."""
+    next_survey: int = 0
+    """The step that follows the latest `read`."""
+    rate: schedules.RateCourse = field(default_factory=schedules.RateCourse)
+
+
 class SetupReader:
     """Follows how a run is put together. It changes nothing, sets no hook and talks to no other rank.
 
@@ -57,10 +69,8 @@ class SetupReader:
         self._model = model
         self._is_whole = not model.hides_parameters and not any(map(is_shard, model.module.parameters()))
         """Whether this process holds all values of each parameter. If not, none is sampled."""
-        self._steps: Counter[int] = Counter()
-        """By the optimizer's number, since this process began to train."""
-        self._latest_steps: dict[int, int] = {}
-        self._steps_at_read: Counter[int] = Counter()
+        self._progress: dict[int, _Progress] = defaultdict(_Progress)
+        """By the optimizer's number."""
         self._rounds = 0
         """The steps of the optimizer that has taken the most."""
         self._graphs_in_round = 0
@@ -73,9 +83,8 @@ class SetupReader:
         self._modes = LayerModes()
         self._running_state = RunningState(model.module, model.first_attributes)
         self._shadows = Shadows()
-        self._rates: dict[int, schedules.RateCourse] = defaultdict(schedules.RateCourse)
         for number, optimizer in enumerate(model.optimizers):
-            self._rates[number].note_groups(optimizer)
+            self._progress[number].rate.note_groups(optimizer)
         self._first_schedules: list[tuple[object, Schedule]] = []
         """Each scheduler, as it stood at the first step."""
         self._omissions = Omissions()
@@ -110,14 +119,15 @@ class SetupReader:
 
     def before_step(self, optimizers: Sequence[Optimizer], number: int, step: int) -> None:
         """Call this when the gradients are ready for the optimizer of that number. `step` is the run's."""
-        if self._latest_steps.get(number) == step:  # L-BFGS computes its gradients many times in one step.
+        progress = self._progress[number]
+        if progress.latest_step == step:  # L-BFGS computes its gradients many times in one step.
             return
-        self._latest_steps[number] = step
+        progress.latest_step = step
+        progress.steps += 1
+        progress.rate.add(optimizers[number])
         module = self._model.module
-        self._steps[number] += 1
-        count = self._steps[number]
-        self._rates[number].add(optimizers[number])
-        is_due = count == self._steps_at_read[number] + 1 or count % _SURVEY_EVERY == 0
+        count = progress.steps
+        is_due = count == progress.next_survey or count % _SURVEY_EVERY == 0
         if is_due or count <= _FIRST_STEPS or self._members.needs_second_look(number):
             self._members.look(module, optimizers, number)
             self._modes.survey(module, self._members.trained[number], number)
@@ -146,7 +156,8 @@ class SetupReader:
         """
         parts = parts or ModelParts(model.module)
         self._model = model
-        self._steps_at_read = self._steps.copy()
+        for progress in self._progress.values():
+            progress.next_survey = progress.steps + 1
         trained = self._trained_parameters(parts) if self._is_whole else {}
         if trained:
             self._shadows.search(model, trained, self._rounds)
@@ -169,7 +180,7 @@ class SetupReader:
             omissions=self._omissions,
             refusal=self._refusal,
             plan=model.plan,
-            rates=[self._rates[number].record() for number in range(len(model.optimizers))],
+            rates=[self._progress[number].rate.record() for number in range(len(model.optimizers))],
             schedules=self._schedules(model.optimizers),
             modes=replace(
                 self._modes.read(),
@@ -185,7 +196,7 @@ class SetupReader:
         self._discontinuities = Discontinuities(saved.step or 0, moments=moments)
         for number, rate in enumerate(saved.setup.rates if saved.setup else ()):
             if rate:
-                self._rates[number].first = rate.first
+                self._progress[number].rate.first = rate.first
 
     def _schedules(self, optimizers: Sequence[Optimizer]) -> list[Schedule]:
         found = []
@@ -200,7 +211,7 @@ class SetupReader:
         for live, schedule in zip(self._model.schedulers, now, strict=True):
             if schedule.optimizer == number:
                 self._first_schedules.append((live.scheduler, schedule))
-        rate = self._rates[number].record()
+        rate = self._progress[number].rate.record()
         if self._resumed and self._discontinuities and rate:
             restarted = resumes.restarted_rates(self._resumed, now, number, rate.latest)
             rates = [*self._discontinuities.rates, *restarted]

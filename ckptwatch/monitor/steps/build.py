@@ -15,15 +15,13 @@ from ckptwatch.monitor.steps.guard import Guard
 from ckptwatch.monitor.steps.log import StepLog
 from ckptwatch.monitor.steps.parameters import Parameters
 from ckptwatch.monitor.steps.reader import StepReader
-from ckptwatch.monitor.steps.tracer import Tracer
+from ckptwatch.monitor.steps.tracer import OnLoss, Tracer
 from ckptwatch.policy import Policy
 from ckptwatch.schema.incidents import Incident
 from ckptwatch.schema.trace import Curves
 from ckptwatch.util.log import Failures, say
 
 if TYPE_CHECKING:
-    import torch
-
     from ckptwatch.monitor.request import LiveModel
 
 
@@ -35,7 +33,7 @@ def build_tracer(
     *,
     folder: str | None,
     may_hide_scaler: bool,
-    on_loss: Callable[[torch.Tensor, int], object],
+    on_loss: OnLoss,
     on_incident: Callable[[Incident], object],
     on_steps: Callable[[Curves, np.ndarray], object],
 ) -> Tracer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +13,15 @@ import numpy as np
 from ckptwatch.monitor.steps.curves import TraceBuilder, as_curves
 from ckptwatch.monitor.steps.finder import EPISODE_GAP, Sighting
 from ckptwatch.monitor.steps.parameters import Parameters
-from ckptwatch.monitor.steps.records import BatchValues
+from ckptwatch.monitor.steps.records import NO_GRADIENT, BatchValues
 from ckptwatch.monitor.steps.summary import GradientTally, Summariser, fingerprint_of
 from ckptwatch.schema.incidents import Incident
 from ckptwatch.schema.trace import Curves
 
 _PHASES = ("update", "input", "forward", "backward")
 """In the order in which they can cause each other, within one step."""
+_SUMMING_PAUSE = 1.0
+"""Quick steps are summed up and shown only once in so many seconds, as much of that cost is for each call."""
 
 
 @dataclass
@@ -72,6 +75,9 @@ class StepLog:
         self._on_incident = on_incident
         self._on_steps = on_steps
         self._batches: deque[BatchValues] = deque()
+        self._settled = -1
+        """The number of the last of them that may be summed up."""
+        self._summed_at = -math.inf
         self._sightings: list[tuple[int, Sighting]] = []
         """Each with its rank."""
         self._fingerprints: dict[int, set[int | None]] = {}
@@ -92,11 +98,21 @@ class StepLog:
             self._shard_norms.setdefault(number, []).append(norms)
 
     def settle(self, last_number: int) -> None:
-        """Work through the batches up to that one, with whatever the other ranks have told of them."""
+        """All ranks have told of the batches up to that one. Their incidents go out at once."""
         self.settle_sightings(last_number)
+        self._settled = last_number
+        if time.monotonic() - self._summed_at >= _SUMMING_PAUSE:
+            self.sum_up()
+
+    def sum_up(self) -> None:
+        """Bring the trace, the summariser and the tally up to date. Call this before reading any of them."""
+        last_number = self._settled
         batches = []
         while self._batches and self._batches[0].batch.number <= last_number:
             batches.append(self._batches.popleft())
+        if not batches:
+            return
+        self._summed_at = time.monotonic()
         with np.errstate(all="ignore"):
             self._add_batches(batches)
         self._fingerprints = {key: item for key, item in self._fingerprints.items() if key > last_number}
@@ -121,6 +137,7 @@ class StepLog:
 
     def go_back(self) -> None:
         """A save has been restored. As after a resume, the gradients are counted afresh."""
+        self.sum_up()
         self.gradients = GradientTally()
         self._latest = None
 
@@ -136,24 +153,22 @@ class StepLog:
         return 0 <= sighting.step - latest.step <= EPISODE_GAP
 
     def _add_batches(self, batches: list[BatchValues]) -> None:
-        width = len(self._parameters.names)
+        norms, is_updated = self._updates_norms(batches)
+        totals = np.sqrt(np.square(np.maximum(norms, 0)).sum(axis=1)).tolist()
+        has_gradients = (norms != NO_GRADIENT).any(axis=1).tolist()
         rows: list[tuple[float, ...]] = []
-        logger_steps = []
-        all_norms = np.full((len(batches), width), -1.0)
-        is_updated = np.zeros((len(batches), width), bool)
-        for batch in batches:
+        stepped = []
+        for index, batch in enumerate(batches):
             if not batch.passes:
                 self.summariser.add_validation(batch)
                 continue
             if batch.loss is not None:
                 self._losses.append(batch.loss)
-            norm = None
-            rates = [rate for one in batch.passes for update in one.updates for rate in update.rates]
-            rate = max(rates, default=None)
-            if any(one.updates for one in batch.passes):
-                norm = self._fill_norms(batch, all_norms[len(rows)], is_updated[len(rows)])
+            norm = totals[index] if has_gradients[index] else None
+            rate = batch.highest_rate
+            if batch.has_updates:
                 rows.append(self._row(batch, norm, rate))
-                logger_steps.append(batch.batch.logger_step)
+                stepped.append(index)
             elif batch.is_dropped:
                 self._losses = []
             others = self._fingerprints.get(batch.batch.number)
@@ -161,23 +176,25 @@ class StepLog:
             self.summariser.add(batch, norm, rate, is_shared)
         if rows:
             table = np.array(rows, float)
-            self.trace.add(table, all_norms[: len(rows)], self._parameters.names)
-            self.gradients.add(all_norms[: len(rows)], is_updated[: len(rows)])
-            self._on_steps(as_curves(table), np.array(logger_steps))
+            self.trace.add(table, norms[stepped], self._parameters.names)
+            self.gradients.add(norms[stepped], is_updated[stepped])
+            self._on_steps(as_curves(table), np.array([batches[each].batch.logger_step for each in stepped]))
 
-    def _fill_norms(self, batch: BatchValues, norms: np.ndarray, is_updated: np.ndarray) -> float | None:
-        """Fill in the gradient norms that the batch's updates got. Returns their norm, if there are any."""
+    def _updates_norms(self, batches: list[BatchValues]) -> tuple[np.ndarray, np.ndarray]:
+        """By batch and column: the gradient norm that an update got, and whether the update was applied."""
         parameters = self._parameters
-        for index, one in enumerate(batch.passes):
-            measured = self._whole_norms(batch, index) if parameters.is_sharded else one.norms
-            if measured is None:
-                continue
-            for update in one.updates:
-                columns = parameters.columns_of(update.optimizer, len(measured))
-                norms[columns] = measured[columns]
-                is_updated[columns] = one.is_applied
-        present = norms[~(norms < 0)]
-        return math.sqrt(present.dot(present)) if present.size else None
+        norms = np.full((len(batches), len(parameters.names)), NO_GRADIENT)
+        is_updated = np.zeros(norms.shape, bool)
+        for batch, row_of_norms, row_of_flags in zip(batches, norms, is_updated, strict=True):
+            for index, one in enumerate(batch.passes):
+                measured = self._whole_norms(batch, index) if parameters.is_sharded else one.norms
+                if measured is None:
+                    continue
+                for update in one.updates:
+                    columns = parameters.columns_of(update.optimizer, len(measured))
+                    row_of_norms[columns] = measured[columns]
+                    row_of_flags[columns] = one.is_applied
+        return norms, is_updated
 
     def _whole_norms(self, batch: BatchValues, index: int) -> np.ndarray | None:
         """The norms over all ranks' shards, or None if a rank's are missing."""

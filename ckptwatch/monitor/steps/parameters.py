@@ -13,6 +13,7 @@ import torch
 from ckptwatch.checkpoint import compat
 from ckptwatch.monitor.devices import moved_to
 from ckptwatch.monitor.replicas import is_shard
+from ckptwatch.monitor.steps import host
 from ckptwatch.monitor.steps.records import GradientNorms
 from ckptwatch.monitor.steps.window import Window
 
@@ -49,9 +50,10 @@ class Parameters:
         """Those that the optimizers hold."""
         self._module = module
         self._world_size = world_size
+        self._is_small = False
         self._optimizer_columns: list[np.ndarray] = []
         self._columns_by_key: dict[str | int, int] = {}
-        self._by_kind: list[tuple[_Kind, list[int], list[torch.Tensor]]] = []
+        self._by_kind: list[tuple[_Kind, np.ndarray, list[torch.Tensor]]] = []
         self._group_sizes: list[tuple[int, int]] | None = None
 
     def forget(self) -> None:
@@ -82,26 +84,15 @@ class Parameters:
     def measure(self, window: Window, scale: torch.Tensor | None) -> list[GradientNorms]:
         """Put each gradient's norm into the window, divided by `scale` if there is one."""
         parts = []
-        for kind, all_columns, parameters in self._by_kind:
-            columns = []
-            gradients = []
-            for column, parameter in zip(all_columns, parameters, strict=True):
-                gradient = parameter.grad
-                if gradient is None:
-                    continue
-                if gradient.requires_grad:
-                    gradient = gradient.detach()
-                if kind.is_shard:
-                    gradient = gradient.to_local()  # type: ignore[attr-defined]
-                if gradient.layout is not torch.strided:
-                    gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
-                columns.append(column)
-                gradients.append(gradient)
-            if gradients:
-                norms = torch.stack(compat.norms(gradients, widen=kind.dtype.itemsize < 4))
-                if scale is not None:
-                    norms = norms / moved_to(scale, kind.device)
-                parts.append(GradientNorms(columns, window.put(norms)))
+        for kind, columns, parameters in self._by_kind:
+            found = [parameter.grad for parameter in parameters]
+            gradients = [gradient for gradient in found if gradient is not None]
+            if not gradients:
+                continue
+            if len(gradients) < len(found):
+                columns = columns[[gradient is not None for gradient in found]]
+            norms = host.norms_of(gradients) if self._is_small and scale is None else None
+            parts.append(GradientNorms(columns, window.put(norms or _norms_of(gradients, kind, scale))))
         return parts
 
     def _index(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -121,10 +112,11 @@ class Parameters:
         for parameter in self.trained:
             by_kind[_Kind(parameter.device, parameter.dtype, is_shard(parameter))].append(parameter)
         self._by_kind = [
-            (kind, [self.column_of[id(p)] for p in parameters], parameters)
+            (kind, np.array([self.column_of[id(p)] for p in parameters]), parameters)
             for kind, parameters in by_kind.items()
         ]
         self.is_sharded = any(kind.is_shard for kind in by_kind)
+        self._is_small = sum(map(torch.numel, self.trained)) <= host.MAX_VALUES
 
     def _add_column(self, parameter: torch.Tensor, name: str) -> None:
         key = name or id(parameter)
@@ -133,6 +125,21 @@ class Parameters:
             self.names.append(name)
             self.shares.append(_shard_count(parameter) / self._world_size)
         self.column_of[id(parameter)] = self._columns_by_key[key]
+
+
+def _norms_of(gradients: list[torch.Tensor], kind: _Kind, scale: torch.Tensor | None) -> torch.Tensor:
+    """In one fused call, on their device."""
+    dense = []
+    for gradient in gradients:
+        if gradient.requires_grad:
+            gradient = gradient.detach()
+        if kind.is_shard:
+            gradient = gradient.to_local()  # type: ignore[attr-defined]
+        if gradient.layout is not torch.strided:
+            gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
+        dense.append(gradient)
+    norms = torch.stack(compat.norms(dense, widen=kind.dtype.itemsize < 4))
+    return norms if scale is None else norms / moved_to(scale, kind.device)
 
 
 def _shard_count(parameter: torch.Tensor) -> int:

@@ -20,6 +20,8 @@ from ckptwatch.util.log import Failures
 WINDOW_BATCHES = 32
 _FIRST_WINDOW_BATCHES = 4
 """The first window is short, so that a fault in the set-up is told at once."""
+_SURVEY_EVERY = 256
+"""The batches between two walks over the model, unless an optimizer gets further parameters."""
 _DEVICE_LAG = 2
 """So many batches after a fetch, the device has long finished it."""
 RANK_LAG = 4
@@ -92,6 +94,7 @@ class StepReader:
             self.window.fetch()
             self._fetched.append((self._count + _DEVICE_LAG, self.window))
             self.window = Window()
+        if self._count % _SURVEY_EVERY == 0 or self._count == _FIRST_WINDOW_BATCHES:
             self.parameters.forget()
         if self._fetched and self._fetched[0][0] <= self._count:
             self._read(self._fetched.popleft()[1])

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from array import array
+
     import numpy as np
 
 Slot = int
 """A measurement's place in its window."""
+NO_GRADIENT = -1.0
+"""It stands among the norms for a parameter without a gradient."""
 
 
-class InputField(NamedTuple):
+@dataclass(slots=True)
+class InputField:
     """One tensor of a batch."""
 
     name: str
@@ -26,10 +31,11 @@ class InputField(NamedTuple):
     """None for integers, which are ids or labels and have no scale."""
 
 
-class GradientNorms(NamedTuple):
+@dataclass(slots=True)
+class GradientNorms:
     """The norms of some parameters' gradients."""
 
-    columns: list[int]
+    columns: np.ndarray
     """The parameters' places in `Parameters.names`."""
     norms: Slot
 
@@ -106,7 +112,7 @@ class PassValues:
     updates: list[Update]
     loss: float | None
     norms: np.ndarray
-    """Each parameter's gradient norm on this rank. It is -1 for a parameter without a gradient."""
+    """Each parameter's gradient norm on this rank."""
     norm: float | None
     """The norm of all those gradients together, or None if there are none."""
     has_scaler: bool
@@ -139,23 +145,32 @@ class BatchValues:
     batch: Batch
     loss: float | None
     passes: list[PassValues]
-    fingerprints: dict[str, np.ndarray]
+    fingerprints: dict[str, np.ndarray | array[float]]
     """By field. A sample's entry is not finite if one of its values is not."""
     scales: dict[str, float]
     """The root mean square of each field that has a scale."""
+    has_updates: bool = field(init=False)
+    applied_updates: int = field(init=False)
+    highest_rate: float | None = field(init=False)
+    is_skipped: bool = field(init=False)
+    """Whether ckptwatch has kept it from the weights."""
+
+    def __post_init__(self) -> None:
+        self.has_updates = False
+        self.applied_updates = 0
+        self.is_skipped = self.batch.is_bad
+        rates = []
+        for one in self.passes:
+            for update in one.updates:
+                self.has_updates = True
+                self.applied_updates += one.is_applied
+                self.is_skipped |= update.is_skipped
+                rates += update.rates
+        self.highest_rate = max(rates) if rates else None
 
     @property
     def end_step(self) -> int:
         return self.batch.end_step
-
-    @property
-    def applied_updates(self) -> int:
-        return sum(len(one.updates) for one in self.passes if one.is_applied)
-
-    @property
-    def is_skipped(self) -> bool:
-        """Whether ckptwatch has kept it from the weights."""
-        return self.batch.is_bad or any(update.is_skipped for one in self.passes for update in one.updates)
 
     @property
     def is_dropped(self) -> bool:

@@ -232,7 +232,7 @@ class _LabelTally:
         labels = batch.fingerprints[fields[1].name]
         if len(labels) == fields[1].numel >= _FEWEST_SAMPLES:
             self._batches += 1
-            if labels[0] == labels[-1] and labels.min() == labels.max():
+            if labels[0] == labels[-1] and min(labels) == max(labels):
                 self._single += 1
                 self._values.add(labels[0])
 

@@ -9,6 +9,7 @@ import torch
 
 from ckptwatch.checkpoint import compat
 from ckptwatch.monitor.devices import moved_to
+from ckptwatch.monitor.steps import host
 from ckptwatch.monitor.steps.graph import leaves_of
 from ckptwatch.monitor.steps.guard import Guard
 from ckptwatch.monitor.steps.inputs import InputMeter
@@ -27,6 +28,8 @@ _GRAPH_EVERY = 1024
 _VALIDATION_BATCHES = 4
 """How many batches of each validation are measured."""
 
+OnLoss = Callable[[torch.Tensor | float, int], object]
+
 
 class Tracer:
     """Nothing here waits for the device or changes training, unless there is a guard.
@@ -34,12 +37,10 @@ class Tracer:
     Args:
         reader: Gets the measurements.
         guard: It is given if bad steps must not reach the weights.
-        on_loss: Gets each batch's loss as a tensor of its own, and what the trainer has divided it by.
+        on_loss: Gets a copy of each batch's loss, and what the trainer has divided it by.
     """
 
-    def __init__(
-        self, reader: StepReader, guard: Guard | None, on_loss: Callable[[torch.Tensor, int], object]
-    ) -> None:
+    def __init__(self, reader: StepReader, guard: Guard | None, on_loss: OnLoss) -> None:
         self.reader = reader
         self.guard = guard
         self.scaler: GradScaler | None = None
@@ -54,7 +55,7 @@ class Tracer:
         self._count = 0
         self._batch: Batch | None = None
         self._pass: Pass | None = None
-        self._loss: torch.Tensor | None = None
+        self._loss: torch.Tensor | float | None = None
         self._root: torch.Tensor | None = None
         """The loss itself, with its graph, while it is being backpropagated."""
         self._rerun: Callable[[], object] | None = None
@@ -89,7 +90,7 @@ class Tracer:
         if batch is None or (self._pass and self._pass.updates and self._pass.updates[-1].step == step):
             return
         one = self._begin_pass(batch, step)
-        scale = self._scale()
+        scale = compat.gradient_scale(self.scaler) if self.scaler else None
         if loss.numel() == 1:
             self._loss = _copy_of(loss, scale if is_scaled else None)
             one.loss = self.reader.window.put(self._loss)
@@ -182,12 +183,9 @@ class Tracer:
         batch.passes.append(self._pass)
         return self._pass
 
-    def _scale(self) -> torch.Tensor | None:
-        return compat.gradient_scale(self.scaler) if self.scaler else None
-
     def _measure(self, optimizer: Optimizer | None) -> list[GradientNorms]:
         self._parameters.follow(self._optimizers)
-        scale = self._scale()
+        scale = compat.gradient_scale(self.scaler) if self.scaler else None
         if self.scaler and scale is not None:
             candidates = self._optimizers if optimizer is None else [optimizer]
             if any(compat.has_unscaled(self.scaler, each) for each in candidates):
@@ -211,8 +209,10 @@ class Tracer:
                 self.reader.first_uses[column] = leaf.first_use
 
 
-def _copy_of(loss: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+def _copy_of(loss: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor | float:
     """A captured graph writes every batch's loss to the same memory, so a reference would not do."""
+    if scale is None and (number := host.number_in(loss)) is not None:
+        return number
     loss = loss.detach()
     if type(loss) is not torch.Tensor and hasattr(loss, "to_local"):
         loss = loss.to_local()

@@ -168,6 +168,18 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def square_root(_: Any, value: Any) -> Any:
+    """The processor's own instruction. Numba's `sqrt` would call the C library."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = values[0].type
+        root = builder.module.declare_intrinsic("llvm.sqrt", [kind], ir.FunctionType(kind, [kind]))
+        return builder.call(root, values)
+
+    return value(value), generate
+
+
+@intrinsic
 def array_at(_: Any, address: Any, count: Any, dtype: Any) -> Any:
     """An array over memory that someone else owns."""
     kind = types.Array(dtype.dtype, 1, "C")

@@ -53,6 +53,17 @@ def merge(a_at: int, a_count: int, b_at: int, b_count: int, out_at: int, room: i
     return len(distinct)
 
 
+def weigh(values_at: int, is_integer: int, count: int, length: int, weights_at: int, out_at: int) -> int:
+    """The weighted sums of `count` rows, rounded to float32, and after them the L2 norm of all values."""
+    values = _array_at(values_at, count * length, np.int64 if is_integer else np.float32).astype(np.float64)
+    weights = _array_at(weights_at, length, np.float32).astype(np.float64)
+    out = _array_at(out_at, count + 1, np.float64)
+    with np.errstate(all="ignore"):  # `einsum` wakes no threads, which would compete with torch's.
+        out[:count] = np.einsum("ij,j", values.reshape(count, length), weights).astype(np.float32)
+        out[count] = np.sqrt(np.einsum("i,i", values, values))
+    return 0
+
+
 def _array_at(address: int, count: int, dtype: DTypeLike) -> np.ndarray:
     """An array over memory that someone else owns."""
     if not count:  # An empty tensor may have no address.

@@ -86,7 +86,7 @@ FETCH = {(3 * WINDOW_BATCHES + 1, "numpy")}
     ],
     ids=["accumulated", "scaled", "manual"],
 )
-def test_no_step_waits_for_the_device(tmp_path, model, options):
+def test_no_step_waits_for_the_device(tmp_path, model, options, as_on_a_device):
     class Long(model):
         def train_dataloader(self):
             return loader(CountWaits.STEPS.stop + 1)
@@ -100,7 +100,7 @@ def test_no_step_waits_for_the_device(tmp_path, model, options):
 
 
 @pytest.mark.parametrize("action", ["warn", "raise"])
-def test_a_plain_loop_waits_only_to_guard_its_steps(tmp_path, action):
+def test_a_plain_loop_waits_only_to_guard_its_steps(tmp_path, action, as_on_a_device):
     counts = []
     for is_watched in (True, False):
         loop = Loop(tmp_path, {"on_bad_step": action}, fused=True)

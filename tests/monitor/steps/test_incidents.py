@@ -50,7 +50,7 @@ def test_on_error_acts_on_a_run_that_never_saves(tmp_path):
 
 @pytest.mark.parametrize("action", ["stop", "raise"])
 @pytest.mark.parametrize(("phase", "layer"), [("input", None), ("forward", "net.4"), ("backward", "net.4")])
-def test_stop_and_raise_end_the_run_on_sound_weights(tmp_path, phase, layer, action):
+def test_stop_and_raise_end_the_run_on_sound_weights(tmp_path, phase, layer, action, both_ways_of_measuring):
     class Noting(Callback):
         def on_train_batch_start(self, trainer, module, *_):
             self.before = copy.deepcopy(module.state_dict())
@@ -146,7 +146,7 @@ SAMPLE = [case for case in CASES if not case.strategy][4::7]
 
 
 @pytest.mark.parametrize("case", SAMPLE, ids=lambda case: case.name)
-def test_some_cases_of_the_benchmark(tmp_path, case):
+def test_some_cases_of_the_benchmark(tmp_path, case, both_ways_of_measuring):
     row = score(case, "warn", 0, tmp_path)
     assert row["exact"] and row["phase"] and not row["wrong layer"], row
 

@@ -13,6 +13,8 @@ from torch import nn
 from tests.monitor.steps.support import EPOCH, Longer, Loop, fit, float16, trace_in, true_norm, watch_with
 from tests.training import At, loader
 
+pytestmark = pytest.mark.usefixtures("both_ways_of_measuring")
+
 
 class Oracle(Callback):
     """Measures each batch straight after its first backward pass. The last of a step has the whole sum."""
