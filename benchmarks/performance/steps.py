@@ -4,10 +4,12 @@ Two runs of a large model differ by more than the 1% in question, so there the h
 The tiny MLP's runs take turns, which also counts what a callback does to the processor's caches.
 """
 
+import contextlib
 import itertools
 import time
 from collections import defaultdict
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -22,6 +24,7 @@ from ckptwatch import CkptWatch
 
 WATCHED = Line("Steps of a large model, with / without `CkptWatch()`", 1.02, 1.005)
 WATCHED_TINY = Line("Steps of a tiny one", 1.10)
+BY_TORCH = Line("The same with torch's operations for every measurement, as on a GPU")
 LOGGED = Line("With Lightning's `grad_norm` at every step instead")
 WINDOW = 32
 """ckptwatch reads its measurements once in so many steps, so a timing must cover a multiple of them."""
@@ -85,7 +88,12 @@ def resnet18():
 
 
 def tiny_mlp():
-    """Eight layers of 128 units, and batches of 64 handwritten digits."""
+    """Eight layers of 128 units, which learn to copy random numbers that the training step draws."""
+    return models.Module(models.mlp())
+
+
+def tiny_classifier():
+    """The same layers, with batches of 64 handwritten digits."""
     torch.manual_seed(0)
     model = models.mlp()
     model[0] = nn.Linear(64, 128)
@@ -137,9 +145,13 @@ def large(build, folder):
     yield ratio(LOGGED, (bare + seconds["logging"]) / WINDOW, bare / WINDOW)
 
 
-def tiny(folder, repeats):
+def as_on_a_device():
+    return mock.patch("ckptwatch.monitor.steps.host.address_of", lambda tensor: 0)
+
+
+def tiny(build, folder, repeats):
     """By the processor's time, on one core. A timing covers 8 windows and one screening of the set-up."""
-    contestants = {"watch": lambda: [CkptWatch()], "logging": lambda: [GradNorm()], "bare": list}
+    contestants = {"watch": [CkptWatch], "device": [CkptWatch], "logging": [GradNorm], "bare": []}
     count = 8 * WINDOW
     times = defaultdict(list)
     threads = torch.get_num_threads()
@@ -149,10 +161,13 @@ def tiny(folder, repeats):
             marks = []
             steps = range(count + WARM_UP, 5 * count, count)
             marking = AtStep(dict.fromkeys(steps, lambda marks=marks: marks.append(time.process_time())))
-            models.trainer(folder, steps[-1], [*contestants[name](), marking]).fit(tiny_mlp())
+            callbacks = [make() for make in contestants[name]]
+            with as_on_a_device() if name == "device" else contextlib.nullcontext():
+                models.trainer(folder, steps[-1], [*callbacks, marking]).fit(build())
             times[name] += [(later - earlier) / count for earlier, later in itertools.pairwise(marks)]
     torch.set_num_threads(threads)
     yield ratio(WATCHED_TINY, typical(times["watch"]), typical(times["bare"]))
+    yield ratio(BY_TORCH, typical(times["device"]), typical(times["bare"]))
     yield ratio(LOGGED, typical(times["logging"]), typical(times["bare"]))
 
 
@@ -160,4 +175,5 @@ def steps(folder, repeats):
     """Yields the column and the cell."""
     for column, build in (("distilgpt2", distilgpt2), ("ResNet-18", resnet18)):
         yield from ((column, cell) for cell in large(build, folder))
-    yield from (("Tiny MLP", cell) for cell in tiny(folder, repeats))
+    for column, build in (("Tiny MLP", tiny_mlp), ("Tiny MLP on digits", tiny_classifier)):
+        yield from ((column, cell) for cell in tiny(build, folder, repeats))

@@ -282,7 +282,7 @@ class Monitor:
     @property
     def is_idle(self) -> bool:
         """Whether `at_boundary` would have nothing to do, as after nearly every batch."""
-        has_news = self._outbox.has_queued or self.saves.has_interruptions
+        has_news = any(self._outbox.queues) or self.saves.unjudged
         return not (has_news or self._actions.is_undecided or self._may_intervene)
 
     def at_boundary(self, step: int) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -90,6 +90,8 @@ class Outbox:
         self._kept: deque[SavedFile] = deque()
         self._incidents: deque[Incident] = deque()
         self._steps: deque[tuple[Curves, np.ndarray]] = deque()
+        self.queues: tuple[Sized, ...] = (self._judgements, self._kept, self._incidents, self._steps)
+        """While all of these are empty, there is nothing to deliver."""
         self._deliverers: dict[str, int] = {}
 
     def add(self, output: Output) -> None:
@@ -117,14 +119,10 @@ class Outbox:
                 if self._has_room_for(output):
                     output.resume(self._history)
 
-    @property
-    def has_queued(self) -> bool:
-        return bool(self._judgements or self._kept or self._incidents or self._steps)
-
     def deliver(self, is_final: bool = False) -> None:
         """Hand on all that is queued. If that is under way already, the running call does it."""
         thread = threading.get_ident()
-        while self.has_queued and not self._deliverers:
+        while any(self.queues) and not self._deliverers:
             if self._deliverers.setdefault("thread", thread) != thread:
                 return
             try:

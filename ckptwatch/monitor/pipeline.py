@@ -61,7 +61,7 @@ class SavePipeline:
         self._on_new_save = on_new_save
         self._in_background: dict[SaveRequest, list[Callable[[], None]]] = {}
         """The saves that another thread has yet to finish, each with the removals that wait for it."""
-        self._unjudged: deque[SaveRequest] = deque()
+        self.unjudged: deque[SaveRequest] = deque()
         """The saves that a signal handler wrote in the middle of other work."""
         self._landed_paths: dict[str, str] = {}
         """Where a file really is, if the writer changed the name that the trainer goes on using."""
@@ -70,11 +70,6 @@ class SavePipeline:
     def is_busy(self) -> bool:
         """Whether another thread has yet to finish a save."""
         return bool(self._in_background)
-
-    @property
-    def has_interruptions(self) -> bool:
-        """Whether a signal handler has written a save that is yet to be judged."""
-        return bool(self._unjudged)
 
     @collector_paused()
     def save(self, request: SaveRequest, destination: Destination) -> Report | None:
@@ -163,8 +158,8 @@ class SavePipeline:
 
     def judge_interruptions(self) -> None:
         """Judge the saves that a signal handler has written in the meantime."""
-        while self._unjudged:
-            request = self._unjudged.popleft()
+        while self.unjudged:
+            request = self.unjudged.popleft()
             self.save(request, Destination(request.path))
 
     @contextlib.contextmanager
@@ -224,4 +219,4 @@ class SavePipeline:
             writer.stage()
             writer.commit(lambda overwrite: True)
         if self._ranks.is_leader and target:
-            self._unjudged.append(replace(request, content=None, path=target))
+            self.unjudged.append(replace(request, content=None, path=target))

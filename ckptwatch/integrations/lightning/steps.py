@@ -30,7 +30,7 @@ class StepRelay:
         self._is_automatic = True
         self._is_first_backward = False
         self._first_step = trainer.global_step
-        """The step at which the current batch began."""
+        """The step at which the current batch began. Only a manual batch can change it midway."""
         self._is_update_next = False
         """Whether Lightning will call the optimizer straight after this batch's backward pass."""
 
@@ -67,10 +67,13 @@ class StepRelay:
         with training:
             training.tracker.begin_pass(loss, self._trainer.optimizers, self._is_first_backward)
             self._is_first_backward = False
-            training.before_backward(loss, self._step(), is_scaled=True)
+            step = self._first_step if self._is_automatic else self._trainer.global_step
+            training.before_backward(loss, step, is_scaled=True)
 
     def on_after_backward(self) -> None:
         training = self._training
+        if self._is_update_next and training.tracer and not training.tracer.wants_gradients:
+            return
         with training:
             training.tracker.end_pass()
             if training.tracer:
@@ -84,7 +87,8 @@ class StepRelay:
             if optimizer not in optimizers:
                 return
             number = optimizers.index(optimizer)
-            training.before_update(module, optimizers, number, self._step())
+            step = self._first_step if self._is_automatic else trainer.global_step
+            training.before_update(module, optimizers, number, step)
 
     def on_train_batch_end(self, outputs: object) -> None:
         trainer = self._trainer
@@ -112,10 +116,6 @@ class StepRelay:
         with training:
             if training.setup:
                 training.setup.validation.after_batch()
-
-    def _step(self) -> int:
-        """The current step. Asking the Trainer is slow, and only a manual batch can change it midway."""
-        return self._first_step if self._is_automatic else self._trainer.global_step
 
 
 def _loss_in(outputs: object) -> torch.Tensor | None:

@@ -20,6 +20,7 @@ _DEAD_SHARE = 1e-4
 """A rate under this share of its peak moves nothing. No schedule stays there on purpose before its end."""
 _ROUNDING = 1e-9
 """A decay to zero may end this far below it, as a share of the peak."""
+_NUMBER = (float, int)
 
 
 @dataclass
@@ -49,7 +50,8 @@ class RateCourse:
         if not rates:
             return
         rate = float(max(rates))
-        if min(rates) != rate:
+        lowest = min(rates)
+        if lowest != rate:
             self.flattened = None
         if self.first is None:
             self.first = rate
@@ -60,7 +62,7 @@ class RateCourse:
         self.latest = rate
         self.peak = max(self.peak, rate)
         self.dead_steps = self.dead_steps + 1 if abs(rate) < _DEAD_SHARE * self.peak else 0
-        if min(rates) < -_ROUNDING * self.peak:
+        if lowest < -_ROUNDING * self.peak:
             self._note_negative(rates)
         elif len(self.positive_groups) < len(rates):
             self.positive_groups.update(index for index, each in enumerate(rates) if each > 0)
@@ -90,7 +92,7 @@ class RateCourse:
 
 
 def _rates_of(optimizer: Optimizer, key: str = "lr") -> list[float]:
-    return [rate for group in optimizer.param_groups if isinstance(rate := group.get(key), float | int)]
+    return [rate for group in optimizer.param_groups if isinstance(rate := group.get(key), _NUMBER)]
 
 
 def schedule_of(live: LiveScheduler, optimizers: Sequence[Optimizer]) -> Schedule:

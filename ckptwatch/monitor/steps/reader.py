@@ -87,7 +87,7 @@ class StepReader:
     def end_batch(self, batch: Batch) -> None:
         self.window.batches.append(batch)
         self._count += 1
-        if self._has_kept_pace(batch):
+        if not batch.is_accumulating and (self._ranks.size == 1 or self._has_kept_pace(batch)):
             self.ticks += 1
             self._count_at_tick = self._count
         if self._count % WINDOW_BATCHES == 0 or self._count == _FIRST_WINDOW_BATCHES:
@@ -124,10 +124,8 @@ class StepReader:
 
         A loop that makes no more updates must still be heard of.
         """
-        if batch.is_accumulating:
-            return False
         is_overdue = self._count - self._count_at_tick >= WINDOW_BATCHES
-        return self._ranks.size == 1 or is_overdue or any(one.updates for one in batch.passes)
+        return is_overdue or any(one.updates for one in batch.passes)
 
     def _look_ahead(self, batch: Batch) -> None:
         """Training may end in this batch. Inspect those of its passes that are complete, or plainly bad."""

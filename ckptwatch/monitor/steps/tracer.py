@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -23,12 +23,23 @@ if TYPE_CHECKING:
 
 _SAMPLE_EVERY = 32
 """The batches between two second measurements of the gradients."""
+_SAMPLED = 8
+"""Which of those batches has one."""
 _GRAPH_EVERY = 1024
 """The batches between two walks over the autograd graph, unless parameters are added."""
 _VALIDATION_BATCHES = 4
 """How many batches of each validation are measured."""
 
 OnLoss = Callable[[torch.Tensor | float, int], object]
+
+
+class _Walk(NamedTuple):
+    """The latest walk over the graph."""
+
+    number: int
+    """That of the batch."""
+    trained: int
+    """How many parameters were trained then."""
 
 
 class Tracer:
@@ -45,6 +56,8 @@ class Tracer:
         self.guard = guard
         self.scaler: GradScaler | None = None
         """The adapter sets it, if training has one."""
+        self.wants_gradients = False
+        """Unless this is set, `after_backward` has nothing to do where the update is next."""
         self.step = 0
         self.epoch: int | None = None
         """Both are as of the end of the latest batch."""
@@ -57,10 +70,9 @@ class Tracer:
         self._pass: Pass | None = None
         self._loss: torch.Tensor | float | None = None
         self._root: torch.Tensor | None = None
-        """The loss itself, with its graph, while it is being backpropagated."""
+        """The loss itself, with its graph, while it is being backpropagated and if that is to be walked."""
         self._rerun: Callable[[], object] | None = None
-        self._walked_at: tuple[int, int] | None = None
-        """The batch of the latest walk over the graph, and how many parameters were trained then."""
+        self._walked: _Walk | None = None
 
     def begin_batch(
         self,
@@ -97,7 +109,14 @@ class Tracer:
         if scale is not None:
             one.has_scaler = True
             one.scale = self.reader.window.put(scale.clone())
-        self._root = loss
+        walked = self._walked
+        if (
+            walked is None
+            or walked.trained != len(self._parameters.trained)
+            or not 0 < batch.number - walked.number < _GRAPH_EVERY
+        ):
+            self._root = loss
+        self.wants_gradients = self._root is not None or batch.number % _SAMPLE_EVERY == _SAMPLED
 
     def after_backward(self, is_update_next: bool) -> None:
         """`is_update_next` promises that `before_update` will come before the gradients are clipped."""
@@ -107,12 +126,12 @@ class Tracer:
         if self._batch is None or one is None or one.updates:
             return
         if root is not None:
-            self._walk_graph_if_due(self._batch, root)
+            self._walk_graph(self._batch, root)
         if not is_update_next:
             one.gradients = self._measure(None)
             if self.guard:
                 self.guard.inspect(self._batch, one, self._rerun)
-        if self._batch.number % _SAMPLE_EVERY == _SAMPLE_EVERY // 4:
+        if self._batch.number % _SAMPLE_EVERY == _SAMPLED:
             one.before_edits = self._measure(None) if is_update_next else one.gradients
 
     def before_update(self, number: int, step: int) -> None:
@@ -121,7 +140,7 @@ class Tracer:
         if batch is None:
             return
         one = self._pass or self._begin_pass(batch, step)
-        if one.updates and (one.updates[-1].optimizer, one.updates[-1].step) == (number, step):
+        if one.updates and one.updates[-1].optimizer == number and one.updates[-1].step == step:
             return
         optimizer = self._optimizers[number] if self._optimizers else None
         update = _update_of(number, step, optimizer, self.reader.window)
@@ -192,17 +211,12 @@ class Tracer:
                 scale = None
         return self._parameters.measure(self.reader.window, scale)
 
-    def _walk_graph_if_due(self, batch: Batch, loss: torch.Tensor) -> None:
+    def _walk_graph(self, batch: Batch, loss: torch.Tensor) -> None:
         """Learn in which order the parameters are used, which tells where a NaN gradient begins."""
-        trained = len(self._parameters.trained)
-        if self._walked_at:
-            number, trained_then = self._walked_at
-            if number != batch.number:
-                if trained == trained_then and batch.number - number < _GRAPH_EVERY:
-                    return
-                self.reader.first_uses.clear()  # The orders of two batches cannot be compared.
+        if self._walked and self._walked.number != batch.number:
+            self.reader.first_uses.clear()  # The orders of two batches cannot be compared.
         self._parameters.follow(self._optimizers)
-        self._walked_at = (batch.number, len(self._parameters.trained))
+        self._walked = _Walk(batch.number, len(self._parameters.trained))
         for leaf in leaves_of(loss):
             column = self._parameters.column_of.get(id(leaf.tensor))
             if column is not None:
