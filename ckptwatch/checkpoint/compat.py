@@ -255,6 +255,11 @@ def default_store() -> Store | None:
     return dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
 
 
+def allows_uneven_inputs(ddp: nn.Module) -> bool:
+    """Whether DDP has been put in a `Join`, so that a rank may run out of batches. It stays so afterwards."""
+    return bool(ddp._join_config.enable)  # type: ignore[union-attr]
+
+
 def ignored_by_ddp(module: nn.Module) -> set[str]:
     """The names of the parameters and buffers that DDP has been told not to synchronise."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))

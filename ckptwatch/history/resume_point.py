@@ -49,7 +49,7 @@ def damaged_saves(timeline: list[Report]) -> dict[str, Finding]:
     in_force: _Damage | None = None
     loss_before = None
     for index, report in enumerate(timeline):
-        finding = next(filter(_is_damage, report.findings), None)
+        finding = next((each for each in report.findings if each.spoils_resume), None)
         if finding and in_force:
             in_force.last_seen = report.step
             in_force.has_loss_recovered = False
@@ -91,13 +91,6 @@ def choose(history: History) -> ResumeChoice:
                     reason += " It holds no optimizer, which will start afresh."
                 return ResumeChoice(SavedFile(report.step, path), reason)
     return _without_branch(history)
-
-
-def _is_damage(finding: Finding) -> bool:
-    """A resume also brings back a model that has become far worse, and the optimizer's memory of a spike."""
-    has_ruined_moments = finding.rule == "runaway-moments" and finding.onset is not None
-    is_lasting = has_ruined_moments or finding.rule == "metric-regression"
-    return finding.harms_weights or (is_lasting and finding.severity != "note")
 
 
 def _after_onset(earlier: list[Report], finding: Finding) -> list[Report]:

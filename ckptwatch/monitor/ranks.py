@@ -56,6 +56,8 @@ class Ranks:
         self.is_leader = rank == 0
         self.threads = default_threads(ranks_on_node)
         """This rank's share of the cores."""
+        self.are_apart = False
+        """While this is set, the ranks may be at different steps. Each exchange then goes as if alone."""
 
     def gather(self, topic: Topic, value: T, *, is_required: bool = False) -> list[T] | None:
         """Send `value` to the leader, without waiting.
@@ -119,6 +121,8 @@ class ConnectedRanks(Ranks):
                 store.set(self._member_key(rank), "")
 
     def gather(self, topic: Topic, value: T, *, is_required: bool = False) -> list[T] | None:
+        if self.are_apart:
+            return None
         key = self._next_key("gather", topic)
         with self._failures.guard("reach the other ranks"):
             store = compat.default_store()
@@ -129,6 +133,8 @@ class ConnectedRanks(Ranks):
         return None
 
     def broadcast(self, topic: Topic, value: T, *, is_required: bool = False) -> T:
+        if self.are_apart:
+            return value
         key = self._next_key("broadcast", topic)
         with self._failures.guard("reach the other ranks"):
             store = compat.default_store()
@@ -139,6 +145,8 @@ class ConnectedRanks(Ranks):
         return value
 
     def agree(self, topic: Topic, value: T, decide: Callable[[list[T] | None], Answer]) -> Answer:
+        if self.are_apart:
+            return decide(None)
         # A rank that is tired of waiting withdraws its question. The first to count up the claim has it, so
         # the leader never counts on a rank that has left.
         question = self._next_key("question", topic)

@@ -48,6 +48,8 @@ class Evidence:
     """Advice in place of the rule's own, for when the cause is known."""
     at_most: Severity = "error"
     """A cap on the rule's severity, for evidence that is weak."""
+    is_standing: bool = False
+    """Says that going back to an earlier save would not cure it, so that autopilot doesn't try."""
 
     @property
     def names(self) -> list[str]:

@@ -59,7 +59,7 @@ class Findings:
             whole = _merge(rule.name, cast(Severity, severity), advice, pieces)
             unclaimed = self._unclaimed(pieces, RANK[severity], claims)
             if not unclaimed:
-                self._add_effect(claims[whole.tensors[0]], whole)
+                self._add_effect(claims[whole.tensors[0]], self._as_planned(whole, rule))
                 continue
             finding = _merge(rule.name, cast(Severity, severity), advice, unclaimed)
             self._add(self._as_planned(finding, rule), rule)
@@ -145,9 +145,8 @@ class Findings:
 
     def _add_effect(self, place: int, finding: Finding) -> None:
         cause = self._findings[place]
-        self._findings[place] = replace(
-            cause, effects=[*cause.effects, Effect(finding.rule, finding.message)]
-        )
+        effect = Effect(finding.rule, finding.message, finding.spoils_resume)
+        self._findings[place] = replace(cause, effects=[*cause.effects, effect])
 
     def _with_past(self, finding: Finding, rule: Rule) -> Finding:
         """The finding with its step, the step at which it first appeared, and its onset."""
@@ -212,7 +211,8 @@ def _merge(rule_name: str, severity: Severity, advice: str, pieces: list[Evidenc
     if others:
         message += f" Also affected: {listing(others)}."
     severity = min(severity, strongest.at_most, key=RANK.__getitem__)
-    return Finding(rule_name, severity, None, tensors, message, advice)
+    is_standing = all(evidence.is_standing for evidence in pieces)
+    return Finding(rule_name, severity, None, tensors, message, advice, is_standing=is_standing)
 
 
 def _line_to_accept(finding: Finding) -> str:

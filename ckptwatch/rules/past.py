@@ -274,11 +274,7 @@ class Past:
 
     def with_metrics_of(self, report: Report) -> Past:
         """The same past, and also the metrics of a report whose snapshot is not needed."""
-        shows_harm = any(
-            finding.harms_weights or (finding.rule == "metric-regression" and finding.severity != "note")
-            for finding in report.findings
-        )
-        if shows_harm:
+        if any(finding.spoils_resume for finding in report.findings):
             return self
         metrics = dict(self.metrics)
         for name, value in report.metrics.items():

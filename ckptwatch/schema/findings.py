@@ -50,6 +50,8 @@ class Effect(Record):
     """The name of that rule."""
     message: str
     """What it measured."""
+    spoils_resume: bool = field(default=False, metadata=PRIVATE)
+    """Whether that would be so as a finding of its own."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,24 @@ class Finding(Record):
     """What other rules found that this finding explains."""
     accept: str = ""
     """For a warning, a line of policy that would make it a note."""
+    is_standing: bool = field(default=False, metadata=PRIVATE)
+    """Whether the rule knows that going back to an earlier save would not cure it."""
 
     @property
     def harms_weights(self) -> bool:
         """Whether the weights have been harmed, as opposed to a standing condition or a fault of one file."""
-        return self.severity != "note" and self.rule in DAMAGE_RULES
+        return self.severity != "note" and self.rule in DAMAGE_RULES and not self.is_standing
+
+    @property
+    def spoils_resume(self) -> bool:
+        """Whether it, or one of its effects, makes an earlier save the better one to resume from.
+
+        Besides harmed weights, a resume brings back a model that has become far worse, and the optimizer's
+        memory of a spike.
+        """
+        has_ruined_moments = self.rule == "runaway-moments" and self.onset is not None
+        is_lasting = self.severity != "note" and (has_ruined_moments or self.rule == "metric-regression")
+        return self.harms_weights or is_lasting or any(effect.spoils_resume for effect in self.effects)
 
     def continues(self, earlier: Finding) -> bool:
         """Tell whether this is the same problem as one that was found in an earlier save.

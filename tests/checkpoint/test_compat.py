@@ -285,6 +285,19 @@ def test_ignored_by_ddp():
     assert compat.ignored_by_ddp(module) == {"bias"}
 
 
+def test_allows_uneven_inputs(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        assert not compat.allows_uneven_inputs(model)
+        with model.join():
+            assert compat.allows_uneven_inputs(model)
+        assert compat.allows_uneven_inputs(model)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_add_event(tmp_path):
     event = Event(step=7)
     event.summary.value.add(tag="ours", simple_value=2.0)

@@ -132,7 +132,7 @@ class Session:
 
         def describe() -> SaveRequest:
             request = self._live_request()
-            request.reloaded = is_together and facts.swaps_weights_at_end(self.trainer)
+            request.reloaded |= is_together and facts.swaps_weights_at_end(self.trainer)
             return request
 
         self.has_trained_to_end = is_together
@@ -234,6 +234,7 @@ class Session:
         trainer = self.trainer
         if trainer.state.fn != "fit":  # As after `test(ckpt_path="best")`.
             request.reloaded = bool(trainer.ckpt_path) or trainer.lightning_module is not self.module()
+        request.reloaded |= facts.holds_swa_average(trainer)
         if facts.partitions_optimizer(trainer):
             request.not_checked.append(
                 "Only rank 0's part of the optimizer's state was scanned, because ZeRO partitions it. "

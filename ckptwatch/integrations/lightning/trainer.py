@@ -132,6 +132,14 @@ def swaps_weights_at_end(trainer: Trainer) -> bool:
     return any(is_a(each, "WeightAveraging", "StochasticWeightAveraging") for each in callbacks_of(trainer))
 
 
+def holds_swa_average(trainer: Trainer) -> bool:
+    """Whether SWA has put its average into the model. With BatchNorm, one more epoch follows that."""
+    averagers: list[Any] = [each for each in callbacks_of(trainer) if is_a(each, "StochasticWeightAveraging")]
+    return any(
+        each.n_averaged is not None and 0 <= each.swa_end < trainer.current_epoch for each in averagers
+    )
+
+
 def partitions_optimizer(trainer: Trainer) -> bool:
     """Whether rank 0 holds only its own part of the optimizer's state, as under ZeRO."""
     return is_a(trainer.strategy, "DeepSpeedStrategy") and trainer.world_size > 1

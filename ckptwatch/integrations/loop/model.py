@@ -51,7 +51,7 @@ def live_model(
         raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     module = without_fabric(model)
     replicas = {}
-    if ddp := _part_of_class(model, "DistributedDataParallel"):
+    if ddp := ddp_in(model):
         module = ddp.get_submodule("module")
         replicas = replicated_parameters(module)
     hides_parameters = _part_of_class(model, "FullyShardedDataParallel") is not None
@@ -63,6 +63,11 @@ def live_model(
         schedulers=schedulers,
         first_attributes=attribute_names(module),
     )
+
+
+def ddp_in(model: nn.Module) -> nn.Module | None:
+    """The model's DDP wrapper, if it has one."""
+    return _part_of_class(model, "DistributedDataParallel")
 
 
 def ranks_of(model: LiveModel, failures: Failures) -> Ranks:

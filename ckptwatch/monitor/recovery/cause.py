@@ -77,7 +77,7 @@ def files_for(cause: Cause, history: History) -> list[tuple[Report, SavedFile]]:
 
 def _is_new_drift(finding: Finding, history: History) -> bool:
     """Replicas that have differed in every save are a standing condition."""
-    if finding.rule != _REPLICA_DRIFT:
+    if finding.rule != _REPLICA_DRIFT or finding.is_standing:
         return False
     return any(report.step < (finding.first_step or 0) for report in history.branch)
 

@@ -58,7 +58,8 @@ def build_tracer(
     if policy.guards_steps and not is_guarded and ranks.is_leader:
         say(
             f"on_bad_step is {policy.on_bad_step}, but a bad step will reach the weights before it is found. "
-            "To keep it from them, ckptwatch must run on every rank and see the optimizer's gradients."
+            "To keep it from them, ckptwatch must see the optimizer's gradients, and run on every rank, "
+            "with as many batches on each."
         )
 
     log = None

@@ -79,7 +79,7 @@ class Guard:
 
     def inspect(self, batch: Batch, one: Pass, rerun: Callable[[], object] | None) -> None:
         """Call this once the pass's gradients have been measured, and again before its first update."""
-        if one.is_inspected:
+        if one.is_inspected or self._reader.ranks.are_apart:
             return
         sighting = None
         flags = _Flags()

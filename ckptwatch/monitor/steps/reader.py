@@ -58,7 +58,7 @@ class StepReader:
         self.settled = 0
         """On the leader, the number of batches that the log has worked through."""
         self.finder = IncidentFinder(parameters.names, self.first_uses, may_hide_scaler)
-        self._ranks = ranks
+        self.ranks = ranks
         self.log = log
         self._copies = copies
         self._failures = failures
@@ -77,7 +77,7 @@ class StepReader:
     def share_at_once(self, sighting: Sighting | None, step: int, number: int) -> None:
         """For the guard, on every rank: one of them has seen something in the batch of that number."""
         sightings = [self._with_batch_file(sighting)] if sighting else []
-        others = self._ranks.gather(("bad step", step), RankReading(self._ranks.rank, sightings))
+        others = self.ranks.gather(("bad step", step), RankReading(self.ranks.rank, sightings))
         if self.log:
             self.log.add_own([], sightings)
             for reading in others or ():
@@ -87,7 +87,7 @@ class StepReader:
     def end_batch(self, batch: Batch) -> None:
         self.window.batches.append(batch)
         self._count += 1
-        if not batch.is_accumulating and (self._ranks.size == 1 or self._has_kept_pace(batch)):
+        if not batch.is_accumulating and (self.ranks.size == 1 or self._has_kept_pace(batch)):
             self.ticks += 1
             self._count_at_tick = self._count
         if self._count % WINDOW_BATCHES == 0 or self._count == _FIRST_WINDOW_BATCHES:
@@ -113,7 +113,7 @@ class StepReader:
         if under_way:
             self._look_ahead(under_way)
         if with_ranks:
-            self._ranks.gather(("steps", step), None)
+            self.ranks.gather(("steps", step), None)
         if self.log:
             self._unsettled.clear()
             self._settle(self._count)
@@ -141,7 +141,7 @@ class StepReader:
         if self.log:
             self.log.add_own([], sightings)
         elif sightings:
-            self._ranks.post(RankReading(self._ranks.rank, sightings))
+            self.ranks.post(RankReading(self.ranks.rank, sightings))
 
     def _read(self, window: Window) -> None:
         values = window.read(window.batches, len(self.parameters.names))
@@ -158,14 +158,14 @@ class StepReader:
                 self.finder.note_updates(one)
         if self.log:
             self.log.add_own(values, sightings)
-            lag = RANK_LAG if self._ranks.size > 1 else 0
+            lag = RANK_LAG if self.ranks.size > 1 else 0
             self._unsettled.append((self.ticks + lag, values[-1].batch.number + 1))
         else:
-            self._ranks.post(RankReading.of(self._ranks.rank, values, sightings, self.parameters.is_sharded))
+            self.ranks.post(RankReading.of(self.ranks.rank, values, sightings, self.parameters.is_sharded))
 
     def _settle(self, count: int) -> None:
         assert self.log is not None
-        for reading in self._ranks.receive():
+        for reading in self.ranks.receive():
             assert isinstance(reading, RankReading)
             self.log.add_other(reading)
         self.log.settle(count - 1)

@@ -133,8 +133,9 @@ def _describe(view: View, course: Course) -> str:
     if change := _change_since(view, course):
         message += f", and the typical matrix moved by {share(change)}"
     message += "."
-    if view.courses.rate_growth > 2:
-        message += f" The learning rate rose to {view.courses.rate_growth:.3g}× its earlier peak."
+    growth = max(view.courses.rate_growth, view.courses.rate_leap)  # The first may see only part of a leap.
+    if growth > 2:
+        message += f" The learning rate rose to {growth:.3g}× its earlier peak."
     uncleared = max((group.uncleared or 0 for group in view.snapshot.groups.values()), default=0)
     if uncleared > 1:
         message += f" zero_grad() has not run for {uncleared:,} steps."

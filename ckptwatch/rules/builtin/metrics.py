@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ckptwatch.rules.base import Evidence, Rule, View, option
 from ckptwatch.rules.signals.course import SIGMAS, Course, direction_of
-from ckptwatch.schema.snapshot import Snapshot
+from ckptwatch.schema.snapshot import Metric, Snapshot
 
 _CONFIRMS = 1 / 3
 """Validation confirms a higher training loss once it has suffered this share of `lost` itself."""
@@ -100,10 +100,14 @@ class WrongDirection(Rule):
 
     def check(self, view: View) -> Iterator[Evidence]:
         for name, metric in view.snapshot.metrics.items():
-            usual = direction_of(name)
-            if metric.mode and usual and usual != metric.mode and (metric.value or 0.0) > 0:
-                better = "lower" if usual == "min" else "higher"
+            if _has_wrong_mode(name, metric):
+                better = "lower" if metric.mode == "max" else "higher"
                 yield Evidence(f"{name} is monitored with the mode {metric.mode}, though {better} is better.")
+
+
+def _has_wrong_mode(name: str, metric: Metric) -> bool:
+    usual = direction_of(name)
+    return bool(metric.mode and usual and usual != metric.mode and (metric.value or 0.0) > 0)
 
 
 @dataclass
@@ -132,6 +136,10 @@ class MetricRegression(Rule):
         if courses.has_rate_restarted or view.context.just_pruned:
             lost *= _UNTRAINED
         worse = [course for course in courses.validation if self._has_regressed(view, course, lost)]
+        if WrongDirection.name in view.found:  # Such a metric has improved.
+            worse = [
+                each for each in worse if not _has_wrong_mode(each.label, view.snapshot.metrics[each.label])
+            ]
         training = courses.training
         has_risen = training and training.has_lost(lost, self.noise) and not courses.has_adversary
         if training and has_risen and (worse or self._speaks_for_model(view)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptwatch.rules.base import Evidence, Rule, View
+from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.util.text import counted, listing
 
 _STALE_SHARE = 0.25
@@ -29,7 +30,16 @@ class ResumeMismatch(Rule):
         names = view.snapshot.resume_mismatch
         if names:
             count = counted(len(names), "tensor")
-            yield Evidence(f"Training resumed with {count} unlike the checkpoint's: {listing(names)}.", names)
+            message = f"Training resumed with {count} unlike the checkpoint's: {listing(names)}."
+            yield Evidence(message, names, is_standing=_has_only_grown(view, names))
+
+
+def _has_only_grown(view: View, names: list[str]) -> bool:
+    """Whether the file had nothing for those tensors, and the model has taken all that it had."""
+    saved = view.past.baseline
+    if saved is None or any(map(saved.counterpart, names)):
+        return False
+    return all(map(view.snapshot.counterpart, saved.weights))
 
 
 @dataclass
@@ -37,6 +47,7 @@ class ReplicaDrift(Rule):
     """Parameters that should be the same on every rank differ. Buffers may differ."""
 
     name = "replica-drift"
+    shares_tensors = True
     advice = (
         "The save holds rank 0's copy only. Look for an update that bypasses gradient synchronisation, such "
         "as an in-place edit on one rank, or for faulty hardware. Resuming makes the replicas alike again."
@@ -46,7 +57,20 @@ class ReplicaDrift(Rule):
         names = view.snapshot.drifted
         if names:
             count = counted(len(names), "parameter")
-            yield Evidence(f"The ranks disagree on {count}: {listing(names)}.", names)
+            message = f"The ranks disagree on {count}: {listing(names)}."
+            yield Evidence(message, names, is_standing=_is_drift_by_method(view.snapshot, names))
+
+
+def _is_drift_by_method(snapshot: Snapshot, drifted: list[str]) -> bool:
+    """Whether the ranks keep updating those tensors apart, as in local SGD or with an average on one rank.
+
+    Damage to one replica leaves the other trained tensors alike, since all ranks get the same gradients.
+    """
+    moved = {name for name, change in snapshot.changes.items() if change}
+    parameters = snapshot.parameters.items() if snapshot.parameters else ()
+    trained = {name for name, each in parameters if each.requires_grad and each.group} & moved
+    names = {snapshot.counterpart(name) for name in drifted}
+    return bool(moved) and (names <= moved - trained or (bool(trained) and trained <= names))
 
 
 @dataclass

@@ -145,6 +145,15 @@ def test_a_plain_loop_may_save_on_rank_0_alone(seen):
     assert seen["loop"]["ddp-saved-by-0"]["step"] == 16
 
 
+def test_ranks_with_uneven_data_neither_hang_nor_stall(seen):
+    assert seen["loop"]["uneven"] == {"saves": [[30, "ok"], [60, "ok"]], "has_stalled": False}
+
+
+@pytest.mark.parametrize("what", ["student", "teacher"])
+def test_replicas_that_the_method_keeps_apart_call_for_no_recovery(seen, what):
+    assert seen["loop"][what] == {"rules": ["replica-drift"], "incidents": 0}
+
+
 @needs_fsdp2
 def test_a_plain_loop_s_mishaps_on_rank_0_stall_no_other_rank(root, seen):
     assert seen["loop"]["mishaps"] == {"verdicts": ["ok", "ok"], "has_stalled": False}

@@ -58,14 +58,66 @@ def train(folder, wrap, fault=None, at=None, saving_ranks=(0, 1)):
     return {"step": step, "rules": rules, "last_good": watcher.last_good.path}
 
 
-def mishaps(folder):
-    """Each leaves one rank without the other's answer, unless that is provided for."""
-    model = nn.parallel.DistributedDataParallel(Net())
-    watcher = Watcher(folder / "history", {"on_error": "stop"}, model=model)
+def listen_for_stalls():
     unanswered = []
     logging.getLogger("ckptwatch").addFilter(
         lambda record: unanswered.append("no answer" in record.getMessage()) or True
     )
+    return unanswered
+
+
+def uneven(folder):
+    """Rank 1 has more batches, and each rank passes its own count of steps."""
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 3))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    watcher = Watcher(folder / "history", "autopilot", model=model, optimizer=optimizer)
+    unanswered = listen_for_stalls()
+    step = 0
+    reports = []
+    for _ in range(2):
+        with model.join():
+            for inputs, labels in loader(30 + 5 * dist.get_rank()):
+                optimizer.zero_grad()
+                loss = nn.functional.cross_entropy(model(inputs), labels)
+                loss.backward()
+                watcher.step(loss)
+                optimizer.step()
+                step += 1
+        reports.append(watcher.save(model.module, folder / "last.pt", step))
+    watcher.close()
+    return {"saves": [[each.step, each.verdict] for each in reports], "has_stalled": any(unanswered)}
+
+
+def kept_apart(folder, what):
+    """From step 6 on, the ranks update the `teacher` or the `student` in different ways."""
+    torch.manual_seed(0)
+    pair = nn.ModuleDict({"student": nn.Linear(8, 3), "teacher": nn.Linear(8, 3).requires_grad_(False)})
+    pair.forward = pair.student.forward
+    model = nn.parallel.DistributedDataParallel(pair)
+    optimizer = torch.optim.Adam(pair.student.parameters(), lr=0.01)
+    policy = {"on_warning": "recover", "rules": {"frozen-changed": "ignore"}}
+    watcher = Watcher(folder / "history", policy, model=model, optimizer=optimizer)
+    for step, (inputs, labels) in enumerate(loader(16), 1):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        watcher.step(loss)
+        optimizer.step()
+        if step >= 6 and dist.get_rank() == 0:
+            for parameter in pair[what].parameters():
+                parameter.data *= 0.999
+        if step % 4 == 0:
+            state = {"model": pair.state_dict(), "optimizer": optimizer.state_dict()}
+            report = watcher.save(state, folder / "last.pt", step)
+    return {"rules": rules_of(report), "incidents": len(watcher.incidents)}
+
+
+def mishaps(folder):
+    """Each leaves one rank without the other's answer, unless that is provided for."""
+    model = nn.parallel.DistributedDataParallel(Net())
+    watcher = Watcher(folder / "history", {"on_error": "stop"}, model=model)
+    unanswered = listen_for_stalls()
     if dist.get_rank() == 0:
         watcher.save(model, folder / "first.pt", 100)
     watcher.step(1.0)
@@ -86,6 +138,8 @@ def run_cases(root):
         "ddp-drift": train(root / "ddp-drift", ddp, drift, at=8),
         "ddp-nan": train(root / "ddp-nan", ddp, poison, at=10),
         "ddp-saved-by-0": train(root / "ddp-saved-by-0", ddp, saving_ranks=[0]),
+        "uneven": uneven(root / "uneven"),
+        **{what: kept_apart(root / what, what) for what in ("student", "teacher")},
     }
     if HAS_FSDP2:
         seen["mishaps"] = mishaps(root / "mishaps")

@@ -41,6 +41,9 @@ class Loop:
         self.step = state["global_step"]
         return self
 
+    def load_first_layers(self, path, count):
+        nn.Sequential(*list(self.net)[:count]).load_state_dict(torch.load(path)["state_dict"], strict=False)
+
     def train(self, until=16, nan_at=None, name="last.pt", keep_one=False):
         while self.step < until and not self.watcher.should_stop:
             for batch in loader():
@@ -289,6 +292,34 @@ def test_weights_that_were_not_restored_are_named(tmp_path):
     watcher = Loop(tmp_path, seed=1).load(tmp_path / "last.pt", leave_out="4.weight").train(until=12)
     assert rules_of(watcher.reports[-1]) == ["resume-mismatch"]
     assert watcher.reports[-1].findings[0].tensors == ["4.weight"]
+
+
+def test_fine_tuning_with_a_new_head_is_another_run_which_autopilot_leaves_alone(tmp_path):
+    Loop(tmp_path).train(until=8)
+    loop = Loop(tmp_path, "autopilot", seed=1)
+    loop.load_first_layers(tmp_path / "last.pt", 4)
+    watcher = loop.train(name="tuned.pt")
+    assert verdicts(watcher) == HEALTHY and watcher.incidents == []
+    assert len(ckptwatch.check(tmp_path / "history").other_runs) == 1
+
+
+@pytest.mark.parametrize("loaded_layers", [0, 4])
+def test_a_loop_that_counts_on_without_its_weights_is_told_and_keeps_its_file(tmp_path, loaded_layers):
+    Loop(tmp_path).train(until=8)
+    loop = Loop(tmp_path, seed=1)
+    loop.load_first_layers(tmp_path / "last.pt", loaded_layers)
+    loop.step = 8
+    watcher = loop.train(until=12)
+    (finding,) = (each for each in watcher.reports[-1].findings if each.rule == "resume-mismatch")
+    assert "4.weight" in finding.tensors and ("0.weight" in finding.tensors) == (loaded_layers == 0)
+    assert torch.load(watcher.resume_from.path)["global_step"] == 8
+
+
+def test_a_restart_from_a_save_that_many_have_followed(tmp_path):
+    Loop(tmp_path).train(until=96, nan_at=10, name="{}.pt")
+    watcher = Loop(tmp_path, seed=1).load(tmp_path / "8.pt").train(until=12, name="again.pt")
+    assert watcher.reports[-1].parent == watcher.reports[1].id
+    assert not ckptwatch.check(tmp_path / "history").other_runs
 
 
 def test_a_fresh_start_with_the_same_seed_is_another_run(tmp_path):
