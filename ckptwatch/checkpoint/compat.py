@@ -271,3 +271,11 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
 def add_event(writer: SummaryWriter, event: object) -> None:
     """Queue a finished `Event` in the file of torch's, or tensorboardX's, `SummaryWriter`."""
     writer._get_file_writer().event_writer.add_event(event)
+
+
+def replace_record_writer(writer: SummaryWriter, old: type, new: type) -> None:
+    """If the writer's thread frames its events with an `old`, give it a `new` for the same file."""
+    queue = getattr(writer._get_file_writer().event_writer, "_async_writer", None)
+    thread = getattr(queue, "_worker", None)
+    if thread is not None and type(getattr(thread, "_record_writer", None)) is old:
+        thread._record_writer = new(thread._record_writer._writer)

@@ -47,7 +47,7 @@ def bins_of(stats: TensorStats) -> Bins | None:
         return None
     counts = [stats.numel - stats.non_finite]
     if low < high:
-        # Merge the bins in pairs. TensorBoard draws only 30, and it checksums every byte in Python.
+        # Merge the bins in pairs. TensorBoard draws only 30.
         counts = (stats.histogram[::2] + stats.histogram[1::2]).tolist()
     width = (high - low) / len(counts)
     lower_edges = [low + width * index for index in range(len(counts))]

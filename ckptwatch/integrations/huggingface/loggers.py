@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ckptwatch.checkpoint import compat as torch_compat
 from ckptwatch.history import History
 from ckptwatch.integrations.huggingface import compat
 from ckptwatch.monitor.options import Options
@@ -13,6 +12,7 @@ from ckptwatch.monitor.outbox import Output
 from ckptwatch.outputs.dashboards.base import Dashboard
 from ckptwatch.outputs.dashboards.runs import active_mlflow, active_wandb
 from ckptwatch.outputs.defaults import default_outputs
+from ckptwatch.outputs.tensorboard import records
 from ckptwatch.util import paths
 from ckptwatch.util.classes import is_a
 
@@ -66,7 +66,7 @@ class _SharedWriter:
         self._writer = writer
 
     def add_event(self, event: Event) -> None:
-        torch_compat.add_event(self._writer, event)
+        records.add_event(self._writer, event)
 
     def flush(self) -> None:
         self._writer.flush()

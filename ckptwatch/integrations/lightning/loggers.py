@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ckptwatch.checkpoint import compat as torch_compat
 from ckptwatch.history import History
 from ckptwatch.integrations.lightning import compat
 from ckptwatch.monitor.options import Options
@@ -15,6 +14,7 @@ from ckptwatch.outputs.dashboards.mlflow import MlflowDashboard
 from ckptwatch.outputs.dashboards.wandb import WandbDashboard
 from ckptwatch.outputs.defaults import default_outputs
 from ckptwatch.outputs.plots import overview
+from ckptwatch.outputs.tensorboard import records
 from ckptwatch.util import paths
 from ckptwatch.util.classes import is_a
 
@@ -109,7 +109,7 @@ class _LoggerWriter:
         self._logger = logger
 
     def add_event(self, event: Event) -> None:
-        torch_compat.add_event(self._logger.experiment, event)
+        records.add_event(self._logger.experiment, event)
 
     def flush(self) -> None:
         self._logger.experiment.flush()

@@ -10,9 +10,9 @@ import time
 
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ckptwatch.outputs.plots import FLOAT32_MAX, bins_of
+from ckptwatch.outputs.tensorboard.records import QuickRecordWriter
 from ckptwatch.schema.stats import TensorStats
 from ckptwatch.util import paths
 
@@ -96,7 +96,7 @@ class FolderWriter:
 
     def add_event(self, event: Event) -> None:
         """Queue an event for the next flush."""
-        RecordWriter(self._pending).write(event.SerializeToString())
+        QuickRecordWriter(self._pending).write(event.SerializeToString())
         if self._pending.tell() > _MAX_PENDING_BYTES:
             self.flush()
 
@@ -131,7 +131,9 @@ class FolderWriter:
         name = f"events.out.tfevents.{seconds:010}{_OWN_FILE_MARK}{nanoseconds:09}.{os.getpid()}"
         file = paths.join(self.folder, name)
         header = io.BytesIO()
-        RecordWriter(header).write(Event(wall_time=seconds, file_version="brain.Event:2").SerializeToString())
+        QuickRecordWriter(header).write(
+            Event(wall_time=seconds, file_version="brain.Event:2").SerializeToString()
+        )
         paths.write_bytes(file, header.getvalue() + records)
         return file
 

@@ -72,12 +72,12 @@ class Divergence(Rule):
         # Unless validation or a rising rate confirms it, a higher loss may be a harder task.
         is_confirmed = any(each.has_lost(setback) for each in courses.validation)
         if not courses.validation and not has_moving_target(view):
-            is_confirmed = courses.rate_growth > _RISING_RATE
+            is_confirmed = courses.rates.growth > _RISING_RATE
         return is_confirmed and course.has_lost(self.lost) and _change_since(view, course) > self.min_change
 
     def _was_violent(self, view: View, course: Course) -> bool:
         # An adversary's loss is often at its best early in the warm-up.
-        growth = view.courses.rate_leap if view.courses.has_adversary else view.courses.rate_growth
+        growth = view.courses.rates.leap if view.courses.has_adversary else view.courses.rates.growth
         if growth > _RATE_LEAP and course.has_lost(0.0):
             return True
         steps = view.snapshot.steps
@@ -133,7 +133,7 @@ def _describe(view: View, course: Course) -> str:
     if change := _change_since(view, course):
         message += f", and the typical matrix moved by {share(change)}"
     message += "."
-    growth = max(view.courses.rate_growth, view.courses.rate_leap)  # The first may see only part of a leap.
+    growth = max(view.courses.rates.growth, view.courses.rates.leap)  # The first may see only part of a leap.
     if growth > 2:
         message += f" The learning rate rose to {growth:.3g}× its earlier peak."
     uncleared = max((group.uncleared or 0 for group in view.snapshot.groups.values()), default=0)

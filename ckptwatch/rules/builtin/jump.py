@@ -79,7 +79,7 @@ def has_local_damage(view: View) -> bool:
     if previous and any(each.harms_weights and each.rule != "divergence" for each in previous.findings):
         return True
     movement = view.movement
-    if movement is None or view.courses.rate_growth > _FACTOR:
+    if movement is None or view.courses.rates.growth > _FACTOR:
         return False
     jumps = [move for move in _find_jumps(view, movement, _FACTOR, _MIN_CHANGE) if move.new.is_matrix]
     if not jumps:

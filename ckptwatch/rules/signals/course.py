@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptwatch.rules.past import Past
+from ckptwatch.rules.signals.rates import Rates
 from ckptwatch.schema.snapshot import Loss, Snapshot
 from ckptwatch.schema.steps import Stretch
 
@@ -48,9 +49,6 @@ _UNSEEN_PROGRESS = 4.0
 """A first save may come late, so an untrained model's loss is guessed at so many times the progress seen."""
 _UNTRAINED_SCORE = 0.3
 """An untrained model is guessed to have at most this share of a score that should rise."""
-_RESTART = 1.5
-_RESTART_PEAK = 2.0
-"""A rate has restarted if it came back up by the first factor, and stays under the second times its peak."""
 _TROUGH = 1 / 3
 """Under this share of its peak, a rate is too low to hold the loss up."""
 _NO_BUMP = 0.4
@@ -217,28 +215,22 @@ class Courses:
         return loss.initial - lowest > max(_LEAST_PROGRESS * abs(loss.initial), noise)
 
     @functools.cached_property
-    def rate_growth(self) -> float:
-        """The highest learning rate since the loss was at its best, over the highest before."""
-        before, since = self._rates_around_level
-        return max(since) / max(before) if since and any(before) else 1.0
-
-    @functools.cached_property
-    def rate_leap(self) -> float:
-        """Like `rate_growth`, but only what the rate gained within two stretches. A warm-up gains little."""
-        before, since = self._rates_around_level
-        peaks = list(itertools.accumulate([*before, *since], max))[max(len(before) - 2, 1) :]
-        return max((later / peak for peak, later in zip(peaks, peaks[2:], strict=False) if peak), default=1.0)
+    def rates(self) -> Rates:
+        """The learning rate, before and since the loss was at its best."""
+        if self._snapshot.steps:
+            rates = [(each.step, each.lr) for each in self.stretches]
+        else:
+            rates = [(save.step or 0, _rate_at(save)) for save in (*self._past.saves, self._snapshot)]
+        courses = [self.training] if self.training else self.validation
+        since = min((course.level_step for course in courses), default=0)
+        known = [(step, rate) for step, rate in rates if rate is not None]
+        before = [rate for step, rate in known if step <= since]
+        return Rates(before, [rate for step, rate in known if step > since])
 
     @functools.cached_property
     def has_rate_restarted(self) -> bool:
-        """Whether the rate has fallen and come back up, as in a warm restart, which sets the loss back."""
-        before, since = self._rates_around_level
-        if not since or not any(before) or self.rate_growth >= _RESTART_PEAK:
-            return False
-        after_peak = [*before[before.index(max(before)) :], *since]
-        lows = itertools.accumulate(after_peak, min)
-        rates_and_lows = list(zip(after_peak, lows, strict=True))[-len(since) :]
-        return any(rate > _RESTART * low for rate, low in rates_and_lows) and not self._is_bad_in_trough
+        """Whether a warm restart, which sets the loss back, may explain a higher loss."""
+        return self.rates.has_come_back_up and not self._is_bad_in_trough
 
     @functools.cached_property
     def has_risen_at_once(self) -> bool:
@@ -284,17 +276,6 @@ class Courses:
                 yield Stretch(
                     window[-1].step, batches, loss, statistics.fmean([each.noise for each in window])
                 )
-
-    @functools.cached_property
-    def _rates_around_level(self) -> tuple[list[float], list[float]]:
-        if self._snapshot.steps:
-            rates = [(each.step, each.lr) for each in self.stretches]
-        else:
-            rates = [(save.step or 0, _rate_at(save)) for save in (*self._past.saves, self._snapshot)]
-        courses = [self.training] if self.training else self.validation
-        since = min((course.level_step for course in courses), default=0)
-        known = [(step, rate) for step, rate in rates if rate is not None]
-        return [rate for step, rate in known if step <= since], [rate for step, rate in known if step > since]
 
     def _usual_peak(self, step: int) -> float:
         """The highest loss of the few stretches up to that step. A loss may swing, as on sorted data."""
