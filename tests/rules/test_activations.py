@@ -105,6 +105,14 @@ def test_masks_and_nan_that_the_model_always_discards_pass():
     assert not discarded.save(fill(1, torch.nan)) and not discarded.save()
 
 
+def test_a_new_nan_that_does_not_reach_the_output_is_a_warning_for_as_long_as_it_lasts():
+    run = Run(gate=Apply)
+    run.model.gate.change = torch.nan_to_num
+    for findings in (run.save(fill(1, torch.nan)), run.save(), run.save()):
+        assert only(findings, "non-finite-activation").first_step == 400
+    assert not run.save(lambda x: x)
+
+
 def test_nan_in_the_probe_input_is_not_blamed_on_the_model():
     run = Run(saves=0)
     run.x[0, 0] = torch.nan

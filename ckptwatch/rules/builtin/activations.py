@@ -79,13 +79,15 @@ class NonFiniteActivation(Rule):
             )
         old_layers = earlier[-1][1] if earlier else {}
         reaches_output = capture.finite_input and not capture.finite_result
+        previous = view.past.previous.findings if view.past.previous else []
+        flagged = {name for each in previous if each.rule == self.name for name in each.tensors}
         for name, layer in capture.layers.items():
             if not layer.stats.non_finite:
                 continue
             old = old_layers.get(name)
             is_new = old is not None and not old.stats.non_finite
             is_mask_turned_nan = old is not None and old.masked and not layer.masked
-            if is_new or is_mask_turned_nan or (reaches_output and not layer.masked):
+            if is_new or is_mask_turned_nan or ((reaches_output or name in flagged) and not layer.masked):
                 cap: Severity = "error"
                 if not (reaches_output and capture.weights == "saved"):
                     cap = "note" if layer.masked else "warning"
