@@ -255,9 +255,10 @@ def default_store() -> Store | None:
     return dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
 
 
-def allows_uneven_inputs(ddp: nn.Module) -> bool:
-    """Whether DDP has been put in a `Join`, so that a rank may run out of batches. It stays so afterwards."""
-    return bool(ddp._join_config.enable)  # type: ignore[union-attr]
+def latest_join(ddp: nn.Module) -> object | None:
+    """An object that is new for each `Join` that DDP has been put in, or None if there has been none."""
+    config = ddp._join_config
+    return config if config.enable else None  # type: ignore[union-attr]
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:

@@ -56,6 +56,8 @@ class Ranks:
         self.is_leader = rank == 0
         self.threads = default_threads(ranks_on_node)
         """This rank's share of the cores."""
+        self.are_uneven = False
+        """Whether the ranks may have seen different numbers of batches."""
         self.are_apart = False
         """While this is set, the ranks may be at different steps. Each exchange then goes as if alone."""
 

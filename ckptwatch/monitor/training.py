@@ -158,8 +158,8 @@ class Training:
         """A save has taken in the planned change, if there was one."""
         if self._expected is not None and self.tracer:
             self.tracer.reader.finder.restart()
-            if self._log:
-                self._log.summariser.mark_change(step)
+            if log := self._summed_log():
+                log.summariser.mark_change(step)
         self._expected = None
 
     def catch_up(self, step: int, with_ranks: bool) -> None:
@@ -187,7 +187,7 @@ class Training:
             is_save = request.occasion is not Occasion.LIVE_CHECK and request.role is Role.SAVE
             with self._failures.guard("read how the run is put together", request.not_checked):
                 live.setup = self.setup.read(model, request.content if is_save else None, parts)
-        if log := self._log:
+        if log := self._summed_log():
             with self:
                 live.steps = log.summariser.summary()
         if self._gap:
@@ -196,11 +196,12 @@ class Training:
     def new_trace(self) -> tuple[str, Trace] | None:
         """On the leader: the steps so far and their name, unless they have been handed out before."""
         with self:
-            if self.tracer and self._log and self.tracer.reader.settled != self._stored_batches:
+            log = self._summed_log()
+            if self.tracer and log and self.tracer.reader.settled != self._stored_batches:
                 self._stored_batches = self.tracer.reader.settled
                 if trace := self._trace():
-                    self._history.trace_name = self._log.trace.name
-                    return self._log.trace.name, trace
+                    self._history.trace_name = log.trace.name
+                    return log.trace.name, trace
         return None
 
     def state_of(self, model: LiveModel | None, parts: ModelParts | None = None) -> TrainingState | None:
@@ -208,12 +209,11 @@ class Training:
             return None
         parts = parts or ModelParts(model.module)
         gradients = GradientColumns.blank(len(parts.parameters))
-        if self.tracer and self._log:
-            gradients = self._log.gradients.columns(self.tracer.reader.parameters.numbers_of(parts.own_names))
+        if self.tracer and (log := self._summed_log()):
+            gradients = log.gradients.columns(self.tracer.reader.parameters.numbers_of(parts.own_names))
         return self.tracker.training_state(parts, model.optimizers, gradients)
 
-    @property
-    def _log(self) -> StepLog | None:
+    def _summed_log(self) -> StepLog | None:
         """The leader's log, with all settled steps summed up."""
         log = self.tracer.reader.log if self.tracer else None
         if log:
@@ -222,13 +222,15 @@ class Training:
         return log
 
     def _trace(self) -> Trace | None:
-        return self._log.trace.trace() if self._log else None
+        log = self._summed_log()
+        return log.trace.trace() if log else None
 
     def _continue_steps(self) -> None:
-        if self._log is None or self._resumed is None:
+        log = self._summed_log()
+        if log is None or self._resumed is None:
             return
         step, summary = self._resumed
         self._resumed = None
-        self._log.summariser.continue_from(summary or StepSummary())
+        log.summariser.continue_from(summary or StepSummary())
         if self._trace() is None and (trace := self._history.trace()):
-            self._log.trace.continue_from(trace, step)
+            log.trace.continue_from(trace, step)

@@ -87,5 +87,7 @@ class StepSummary:
     """Whether the batches are mere placeholders, so that the training step makes its own data."""
     objectives: int = 1
     """How many optimizers have a backward pass of their own, as in a GAN. Several may also share one."""
+    unshared_at: int | None = None
+    """The latest step at which the ranks updated their replicas with different gradients."""
     incidents: list[Incident] = field(default_factory=list)
     """The latest incidents, oldest first."""

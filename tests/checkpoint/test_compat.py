@@ -285,15 +285,18 @@ def test_ignored_by_ddp():
     assert compat.ignored_by_ddp(module) == {"bias"}
 
 
-def test_allows_uneven_inputs(tmp_path):
+def test_latest_join(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        assert not compat.allows_uneven_inputs(model)
+        assert compat.latest_join(model) is None
         with model.join():
-            assert compat.allows_uneven_inputs(model)
-        assert compat.allows_uneven_inputs(model)
+            first = compat.latest_join(model)
+        assert compat.latest_join(model) is first
+        with model.join():
+            second = compat.latest_join(model)
+        assert second is not None and second is not first
     finally:
         torch.distributed.destroy_process_group()
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptwatch.history import History, find_runs
@@ -26,8 +25,6 @@ _SAVES = 16
 """How many of the newest runs are searched, and how many of each one's newest saves on disk."""
 _NEAREST_SAVES = 4
 """Of the older saves, so many are searched whose norm is nearest to that of the live weights."""
-_COUNTING_ERROR = 1
-"""Loops count their steps from 0 or from 1."""
 
 
 class Restart(NamedTuple):
@@ -35,100 +32,87 @@ class Restart(NamedTuple):
     resume: Resume
     restored: Snapshot
     """The snapshot of the live parameters."""
+    may_be_fine_tuning: bool
+    """A part of a save's weights without its optimizer is also how fine-tuning begins."""
+
+    def is_confirmed_by(self, first_step: int) -> bool:
+        """Whether a loop that believes that it began at that step has counted on from the save."""
+        return 2 * first_step > self.resume.step
 
 
-class FirstWeights:
-    """The model's weights before its first optimizer step. Every rank makes one, and the leader searches.
+def find_restart(model: LiveModel, root: str, run: str | None, ranks: Ranks) -> Restart | None:
+    """On the leader: the save that the live weights were loaded from, wholly or in part.
+
+    Every rank must call this.
 
     Args:
-        model: The model.
+        model: The model, before its first optimizer step.
         root: The history folder to search.
         run: The only run to search, if the user has named one.
         ranks: The processes that hold the model.
     """
-
-    def __init__(self, model: LiveModel, root: str, run: str | None, ranks: Ranks) -> None:
-        # The first forward pass may have run, so what it changes is left out: buffers and renormed weights.
-        renormed = ModelParts(model.module).renormed
-        named = model.module.named_parameters(remove_duplicate=False)
-        parameters = {name: parameter for name, parameter in named if id(parameter) not in renormed}
-        self._trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-        self._may_be_fine_tuning = run is None and not any(each.state for each in model.optimizers)
-        found = find_runs(root).values() if ranks.is_leader else ()
-        self._runs = [each for each in found if each.root == root and run in (None, each.run)][:_RUNS]
-        self._live = Snapshot()
-        if self._runs or any(map(is_shard, parameters.values())):
-            self._live = scan_live(parameters, ranks, step=0) or self._live
-
-    def find_restart(self) -> Restart | None:
-        """The save that the weights were loaded from, wholly or in part.
-
-        A part of a save's weights without its optimizer is how fine-tuning begins, and that is a new run.
-        """
-        best = None
-        most_matches = 0
-        for found in self._runs if self._live.tensors else ():
-            for file, saved in self._candidates(found.open()):
-                matches = self._matches(saved)
-                is_all = len(matches) == len(self._trained)
-                if not is_all and self._may_be_fine_tuning and _has_moments(saved):
-                    continue
-                if len(matches) > most_matches and (is_all or not self._could_be_fresh(matches, saved)):
-                    most_matches = len(matches)
-                    best = Restart(found.run, Resume(file.path, file.step, state_from(saved)), self._live)
-        return best
-
-    def find_failed_restart(self, step: int, steps_taken: int) -> Restart | None:
-        """This model's newest save that the loop's count goes on from, although it has not been loaded.
-
-        Args:
-            step: The loop's count at its first save.
-            steps_taken: The optimizer steps that this job has taken by then.
-        """
-        first_step = step - steps_taken
-        if first_step <= 2 * _COUNTING_ERROR or not self._live.tensors:
-            return None
-        for found in self._runs:
-            history = found.open()
-            earlier = [each for each in history.reports.values() if each.step < step]
-            reports = [each for each in earlier if abs(each.step - first_step) <= _COUNTING_ERROR]
-            for file, saved in _on_disk(history, reversed(reports)):
-                if any(map(name_finder(saved.tensors), self._trained)):
-                    return Restart(found.run, Resume(file.path, file.step, {}), self._live)
+    # The first forward pass may have run, so what it changes is left out: buffers and renormed weights.
+    renormed = ModelParts(model.module).renormed
+    named = model.module.named_parameters(remove_duplicate=False)
+    parameters = {name: parameter for name, parameter in named if id(parameter) not in renormed}
+    runs = []
+    if ranks.is_leader:
+        runs = [
+            found for found in find_runs(root).values() if found.root == root and run in (None, found.run)
+        ]
+    if not runs and not any(map(is_shard, parameters.values())):
+        return None
+    live = scan_live(parameters, ranks, step=0)
+    if live is None:
         return None
 
-    def _candidates(self, history: History) -> Iterator[tuple[SavedFile, Snapshot]]:
-        """A save from before training is left out, as every run with that seed would match it."""
-        reports = [report for report in reversed(history.reports.values()) if report.step > 0]
-        yield from itertools.islice(_on_disk(history, reports), _SAVES)
-        norm = math.hypot(*self._live.weights.columns.norm.tolist())
-        older = [report for report in reports[_SAVES:] if report.global_norm is not None]
-        older.sort(key=lambda report: abs((report.global_norm or 0.0) - norm))
-        yield from itertools.islice(_on_disk(history, older), _NEAREST_SAVES)
-
-    def _matches(self, saved: Snapshot) -> dict[str, str]:
-        """The trained weights that are as in the save, each with its name there."""
-        saved_name = name_finder(saved.tensors)
-        matches = {}
-        for name in self._trained:
-            twin = saved_name(name)
-            stats = self._live.tensors[name]
-            if twin and stats.scanned and stats.digest == saved.tensors[twin].digest:
-                matches[name] = twin
-        return matches
-
-    def _could_be_fresh(self, matches: dict[str, str], saved: Snapshot) -> bool:
-        """A weight that never moved is still as every run with that seed begins."""
-        has_moved = any(map(saved.changes.get, matches.values()))
-        is_most_of_first_save = saved.baseline is None and 2 * len(matches) > len(self._trained)
-        return not (has_moved or is_most_of_first_save)
+    trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+    is_fresh = run is None and not any(optimizer.state for optimizer in model.optimizers)
+    best = None
+    most_matches = 0
+    for found in runs[:_RUNS]:
+        for file, saved in _candidates(found.open(), live):
+            matches = _count_matches(live, saved, trained)
+            if matches > most_matches:
+                most_matches = matches
+                may_be_fine_tuning = is_fresh and matches < len(trained) and _has_moments(saved)
+                resume = Resume(file.path, file.step, state_from(saved))
+                best = Restart(found.run, resume, live, may_be_fine_tuning)
+    return best
 
 
-def _on_disk(history: History, reports: Iterable[Report]) -> Iterator[tuple[SavedFile, Snapshot]]:
+def _candidates(history: History, live: Snapshot) -> Iterator[tuple[SavedFile, Snapshot]]:
+    """Newest first. A save from before training is left out, as every run with that seed would match it."""
+    reports = [report for report in reversed(history.reports.values()) if report.step > 0]
+    yield from itertools.islice(_on_disk(history, reports), _SAVES)
+    norm = math.hypot(*live.weights.columns.norm.tolist())
+    older = [report for report in reports[_SAVES:] if report.global_norm is not None]
+    older.sort(key=lambda report: abs((report.global_norm or 0.0) - norm))
+    yield from itertools.islice(_on_disk(history, older), _NEAREST_SAVES)
+
+
+def _on_disk(history: History, reports: list[Report]) -> Iterator[tuple[SavedFile, Snapshot]]:
     for report, file in history.files_on_disk(reports):
-        with contextlib.suppress(HistoryError):
+        try:
             yield file, history.snapshot(report.id, arrays=False)
+        except HistoryError:
+            continue
 
 
 def _has_moments(saved: Snapshot) -> bool:
     return saved.optimizer_state is not None and len(saved.optimizer_state.slots) > 0
+
+
+def _count_matches(live: Snapshot, saved: Snapshot, trained: set[str]) -> int:
+    """How many trained weights are as in the save. It is 0 if a fresh start could explain them."""
+    saved_name = name_finder(saved.tensors)
+    matches = []
+    for name in trained:
+        twin = saved_name(name)
+        if twin and live.tensors[name].scanned and live.tensors[name].digest == saved.tensors[twin].digest:
+            matches.append(twin)
+    # A weight that never moved is still as every run with that seed begins.
+    has_moved = any(saved.changes.get(name) for name in matches)
+    is_all = len(matches) == len(trained)
+    is_most_of_first_save = saved.baseline is None and 2 * len(matches) > len(trained)
+    return len(matches) if has_moved or is_all or is_most_of_first_save else 0

@@ -8,12 +8,14 @@ import itertools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ckptwatch.checkpoint import Source, compat
+from ckptwatch.checkpoint import Source
 from ckptwatch.history import History, is_run_id, new_run_id
 from ckptwatch.integrations.lightning.compat import without_fabric
 from ckptwatch.integrations.loop.destinations import destination_for, holds_only_optimizer
+from ckptwatch.integrations.loop.joins import Joins
 from ckptwatch.integrations.loop.model import (
     ddp_in,
     live_model,
@@ -23,7 +25,7 @@ from ckptwatch.integrations.loop.model import (
     schedulers_in,
 )
 from ckptwatch.integrations.loop.requests import content_of, request_for
-from ckptwatch.integrations.loop.restart import FirstWeights
+from ckptwatch.integrations.loop.restart import Restart, find_restart
 from ckptwatch.integrations.loop.trainee import trainee_for
 from ckptwatch.integrations.results import RunResults
 from ckptwatch.monitor.monitor import Monitor
@@ -122,14 +124,14 @@ class Watcher(RunResults):
         schedulers = schedulers_in(scheduler)
         self._model = None if model is None else live_model(model, optimizers_in(optimizer), schedulers)
         self._ranks = ranks_of(self._model, self._failures) if self._model else Ranks()
-        self._ddp = ddp_in(model) if model is not None and self._ranks.size > 1 else None
+        self._joins = Joins(None if model is None else ddp_in(model), self._ranks)
         self._root = None if dirpath is None else paths.normal(dirpath)
         self._trainee = trainee_for(self.policy, self._model, average, self._root)
         self._run_name = run
         self._has_begun = False
         """Whether the weights have been looked for in the history."""
-        self._first_weights: FirstWeights | None = None
-        """Until the first save, if they have shown no resume."""
+        self._doubtful_restart: Restart | None = None
+        """The first save will tell whether it is one."""
         self._has_stepped = False
         """Whether `step` has ever been called."""
         self._has_trained = False
@@ -199,7 +201,7 @@ class Watcher(RunResults):
         if not self._has_stepped:
             self._monitor.finish_outputs()
             return
-        step = self._meet("close", self._steps.step)
+        step = self._joins.meet("close", self._steps.step)
         self._steps.end_batch(self._monitor.training)
         self._steps.count_from(step)
         self._monitor.check_at_end(step, self._live_request)
@@ -324,7 +326,7 @@ class Watcher(RunResults):
             self._begin()
             self._monitor.expect_verdict()  # Only the leader knows whether it has resumed from a bad save.
             self._act(step=0)
-        self._ranks.are_apart = self._is_uneven
+        self._joins.before_step()
         steps = self._steps
         monitor = self._monitor
         steps.end_batch(monitor.training)
@@ -337,11 +339,11 @@ class Watcher(RunResults):
 
     def _judge(self, request: SaveRequest, destination: Destination) -> Report:
         self._begin()
-        request.step = self._meet("save", request.step)
+        request.step = self._joins.meet("save", request.step)
         self._find_place_for(request.step)
         if self._has_stepped:
             self._steps.end_batch(self._monitor.training)
-            self._check_claim_to_resume(request.step)
+            self._settle_doubtful_restart(request.step - self._steps.step)
             self._steps.count_from(request.step)
         self._monitor.prepare(request)
         report = None
@@ -355,16 +357,6 @@ class Watcher(RunResults):
             return Report("", None, request.step, request.epoch, request.path, "unchecked")
         self._act(request.step)
         return report
-
-    @property
-    def _is_uneven(self) -> bool:
-        """Whether the ranks may take different numbers of steps, so that they meet only to save and close."""
-        return self._ddp is not None and compat.allows_uneven_inputs(self._ddp)
-
-    def _meet(self, occasion: str, step: int) -> int:
-        """The step that all ranks go by from here on. Where each has its own count, that is rank 0's."""
-        self._ranks.are_apart = False
-        return self._from_leader((occasion, 0), step) if self._is_uneven else step
 
     def _from_leader(self, topic: Topic, value: T) -> T:
         """Rank 0's value. Once another rank has it, it can read from disk what rank 0 has recorded so far."""
@@ -399,11 +391,10 @@ class Watcher(RunResults):
         if self._model and self._root and not self._model.hides_parameters:
             step = 0
             with self._failures.guard("continue the history"), self._ranks.at_work():
-                first = FirstWeights(self._model, self._root, self._run_name, self._ranks)
-                found = first.find_restart()
-                if found is None:
-                    self._first_weights = first
-                else:
+                found = find_restart(self._model, self._root, self._run_name, self._ranks)
+                if found and found.may_be_fine_tuning:
+                    self._doubtful_restart = found
+                elif found:
                     self._monitor = self._new_monitor(found.run)
                     self._monitor.resume(found.resume, self._model, found.restored)
                     self._has_found_place = True
@@ -414,17 +405,14 @@ class Watcher(RunResults):
         dashboards = itertools.chain(active_wandb(), active_mlflow())
         add_dashboards(self._monitor, dashboards, self.policy, self._failures)
 
-    def _check_claim_to_resume(self, step: int) -> None:
-        """The first save tells at which step the loop believes that it began.
-
-        If a save at that step has not been loaded whole, it becomes the first of this run, and so is kept.
-        """
-        first = self._first_weights
-        self._first_weights = None
-        with self._failures.guard("check the resume"):
-            if first and self._model and (found := first.find_failed_restart(step, self._steps.step)):
+    def _settle_doubtful_restart(self, first_step: int) -> None:
+        """If the loop has counted on from that save, it becomes the first of this run, and so is kept."""
+        found = self._doubtful_restart
+        self._doubtful_restart = None
+        if found and self._model and found.is_confirmed_by(first_step):
+            with self._failures.guard("check the resume"):
                 self._monitor.training.catch_up(self._steps.step, with_ranks=False)
-                self._monitor.resume(found.resume, self._model, found.restored)
+                self._monitor.resume(replace(found.resume, state={}), self._model, found.restored)
 
     def _find_place_for(self, step: int) -> None:
         """A named run that restarts, and a run whose step goes back, go on from the save before `step`."""

@@ -65,7 +65,7 @@ def build_tracer(
     log = None
     if ranks.is_leader:
         describe = functools.partial(incident_of, policy=policy, is_guarded=is_guarded)
-        log = StepLog(parameters, ranks.size, describe, on_incident, on_steps)
+        log = StepLog(parameters, ranks, describe, on_incident, on_steps)
     copies = None
     if policy.steps.keep_batch:
         copies = BatchCopies(ranks.rank, ranks.broadcast(("batch folder", 0), folder))

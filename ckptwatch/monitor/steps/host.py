@@ -27,7 +27,10 @@ _ONE_DOUBLE = array("d", [0.0])
 def address_of(tensor: Tensor) -> int:
     """Where a contiguous CPU tensor's values lie, or else 0. A subclass may hold its values anywhere."""
     try:
-        return tensor.data_ptr() if type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() else 0
+        if type(tensor) is not Tensor or not tensor.is_cpu or not tensor.is_contiguous():
+            return 0
+        # The address of a freed storage is 0, but a view adds its offset to that.
+        return 0 if tensor.storage_offset() and not tensor.untyped_storage().nbytes() else tensor.data_ptr()
     except RuntimeError:  # A sparse tensor cannot answer all of that.
         return 0
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ckptwatch.monitor.ranks import Ranks
 from ckptwatch.monitor.steps.curves import TraceBuilder, as_curves
 from ckptwatch.monitor.steps.finder import EPISODE_GAP, Sighting
 from ckptwatch.monitor.steps.parameters import Parameters
@@ -31,6 +32,8 @@ class RankReading:
     rank: int
     sightings: list[Sighting] = field(default_factory=list)
     fingerprints: dict[int, int | None] = field(default_factory=dict)
+    total_norms: dict[int, float | None] = field(default_factory=dict)
+    """The norm of all gradients after the batch's last pass."""
     norms: dict[int, list[np.ndarray]] = field(default_factory=dict)
     """For each pass, the norms of this rank's shards of the gradients."""
 
@@ -44,6 +47,7 @@ class RankReading:
                 reading.norms[batch.batch.number] = [one.norms for one in batch.passes]
             elif batch.passes:  # Ranks that hold parts of one model may well share their data.
                 reading.fingerprints[batch.batch.number] = fingerprint_of(batch)
+                reading.total_norms[batch.batch.number] = batch.passes[-1].norm
         return reading
 
 
@@ -52,7 +56,7 @@ class StepLog:
 
     Args:
         parameters: Names the columns of the gradient norms.
-        world_size: The number of ranks.
+        ranks: The run's processes.
         describe: Makes an incident of a sighting and the rank on which it began.
         on_incident: Gets each incident.
         on_steps: Gets each batch of new rows of the curves, and the logger's step for each.
@@ -61,7 +65,7 @@ class StepLog:
     def __init__(
         self,
         parameters: Parameters,
-        world_size: int,
+        ranks: Ranks,
         describe: Callable[[Sighting, int | None], Incident],
         on_incident: Callable[[Incident], object],
         on_steps: Callable[[Curves, np.ndarray], object],
@@ -70,7 +74,7 @@ class StepLog:
         self.summariser = Summariser()
         self.gradients = GradientTally()
         self._parameters = parameters
-        self._world_size = world_size
+        self._ranks = ranks
         self._describe = describe
         self._on_incident = on_incident
         self._on_steps = on_steps
@@ -81,6 +85,7 @@ class StepLog:
         self._sightings: list[tuple[int, Sighting]] = []
         """Each with its rank."""
         self._fingerprints: dict[int, set[int | None]] = {}
+        self._total_norms: dict[int, list[float | None]] = {}
         self._shard_norms: dict[int, list[list[np.ndarray]]] = {}
         self._latest: Incident | None = None
         self._losses: list[float] = []
@@ -94,6 +99,8 @@ class StepLog:
         self._sightings += [(reading.rank, sighting) for sighting in reading.sightings]
         for number, fingerprint in reading.fingerprints.items():
             self._fingerprints.setdefault(number, set()).add(fingerprint)
+        for number, norm in reading.total_norms.items():
+            self._total_norms.setdefault(number, []).append(norm)
         for number, norms in reading.norms.items():
             self._shard_norms.setdefault(number, []).append(norms)
 
@@ -115,8 +122,9 @@ class StepLog:
         self._summed_at = time.monotonic()
         with np.errstate(all="ignore"):
             self._add_batches(batches)
-        self._fingerprints = {key: item for key, item in self._fingerprints.items() if key > last_number}
-        self._shard_norms = {key: item for key, item in self._shard_norms.items() if key > last_number}
+        for by_number in (self._fingerprints, self._total_norms, self._shard_norms):
+            for number in [number for number in by_number if number <= last_number]:
+                del by_number[number]
 
     def settle_sightings(self, last_number: int) -> None:
         """Of the ranks' sightings of one step, the earliest is the origin, and the others are its effects."""
@@ -129,7 +137,9 @@ class StepLog:
             ranks = {other for other, seen in due if _order_in_step(seen) == _order_in_step(sighting)}
             # Once gradients are shared, every rank sees them. Only a rank that stands alone is the origin.
             is_shared = sighting.phase in ("backward", "update") and self._parameters.is_sharded
-            is_origin = self._world_size == 1 or (len(ranks) == 1 and not is_shared)
+            # Among uneven ranks one step has several numbers, so only a bad input shows where it began.
+            is_unsure = self._ranks.are_uneven and sighting.phase != "input"
+            is_origin = self._ranks.size == 1 or (len(ranks) == 1 and not is_shared and not is_unsure)
             self._latest = self._describe(sighting, rank if is_origin else None)
             self.trace.mark(sighting.step)
             self.summariser.add_incident(self._latest)
@@ -147,7 +157,7 @@ class StepLog:
         if latest is None:
             return False
         if latest.applied is False or latest.action == "skip":
-            return sighting.step == latest.step and self._world_size > 1
+            return sighting.step == latest.step and self._ranks.size > 1
         if (latest.kind, sighting.kind) == ("spike", "non-finite"):
             return False
         return 0 <= sighting.step - latest.step <= EPISODE_GAP
@@ -169,6 +179,8 @@ class StepLog:
             if batch.has_updates:
                 rows.append(self._row(batch, norm, rate))
                 stepped.append(index)
+                if norms_of_others := self._total_norms.get(batch.batch.number):
+                    self.summariser.compare_ranks(batch, norms_of_others)
             elif batch.is_dropped:
                 self._losses = []
             others = self._fingerprints.get(batch.batch.number)
@@ -201,7 +213,7 @@ class StepLog:
         own = batch.passes[index].norms
         others = self._shard_norms.get(batch.batch.number, [])
         parts = [own, *(passes[index] for passes in others if len(passes) == len(batch.passes))]
-        if len(parts) < self._world_size or any(len(part) != len(own) for part in parts):
+        if len(parts) < self._ranks.size or any(len(part) != len(own) for part in parts):
             return None
         squares = np.square(np.where(np.less(parts, 0), 0, parts)).sum(axis=0)
         return np.where(own < 0, own, np.sqrt(squares * self._parameters.shares[: len(own)]))

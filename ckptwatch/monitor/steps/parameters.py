@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from types import NoneType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,8 +20,6 @@ from ckptwatch.monitor.steps.window import Window
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
-
-_gradient_of = operator.attrgetter("grad")
 
 
 class _Kind(NamedTuple):
@@ -89,14 +85,15 @@ class Parameters:
         """Put each gradient's norm into the window, divided by `scale` if there is one."""
         parts = []
         for kind, columns, parameters in self._by_kind:
-            gradients = list(map(_gradient_of, parameters))
-            if NoneType in map(type, gradients):
-                columns = columns[[gradient is not None for gradient in gradients]]
-                gradients = [gradient for gradient in gradients if gradient is not None]
+            found = [parameter.grad for parameter in parameters]
+            gradients = [gradient for gradient in found if gradient is not None]
             if not gradients:
                 continue
-            norms = host.norms_of(gradients) if self._is_small and scale is None else None
-            parts.append(GradientNorms(columns, window.put(norms or _norms_of(gradients, kind, scale))))
+            if len(gradients) < len(found):
+                columns = columns[[gradient is not None for gradient in found]]
+            on_host = host.norms_of(gradients) if self._is_small and scale is None else None
+            norms = _norms_of(gradients, kind, scale) if on_host is None else on_host
+            parts.append(GradientNorms(columns, window.put(norms)))
         return parts
 
     def _index(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:

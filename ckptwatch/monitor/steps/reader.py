@@ -6,6 +6,7 @@ rank looks through its own values, and posts what the leader needs.
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 
 from ckptwatch.monitor.ranks import Ranks
@@ -117,7 +118,8 @@ class StepReader:
         if self.log:
             self._unsettled.clear()
             self._settle(self._count)
-            self.log.settle_sightings(self._count)
+            # Another rank may be further on, and all that it has posted by a meeting is due.
+            self.log.settle_sightings(sys.maxsize if with_ranks else self._count)
 
     def _has_kept_pace(self, batch: Batch) -> bool:
         """A loop may accumulate without sharing its gradients, so only an update is proof of it.

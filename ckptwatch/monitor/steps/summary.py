@@ -31,6 +31,8 @@ _FEWEST_SAMPLES = 8
 """In a smaller batch, all samples may have one label by chance."""
 _SCALE_LEAP = 4.0
 """A field's scale has leapt if a whole stretch lies so many times beyond all that came before."""
+_SAME_NORM = 1e-3
+"""Two ranks' norms of the same gradients differ by less than this share."""
 _MEAN_JUMP_PER_SIGMA = 1.128
 """The mean distance between two draws of a normal distribution, in standard deviations."""
 
@@ -86,6 +88,7 @@ class Summariser:
         """The fingerprints of this job's first batches."""
         self._recent_fingerprints: deque[int | None] = deque(maxlen=_RECENT_UPDATES)
         self._labels = _LabelTally()
+        self._unshared_at: int | None = None
 
     def continue_from(self, summary: StepSummary) -> None:
         """Go on from what a save has recorded."""
@@ -146,6 +149,12 @@ class Summariser:
         if stretch.batches == _STRETCH:
             self._close_stretch()
 
+    def compare_ranks(self, batch: BatchValues, norms_of_others: list[float | None]) -> None:
+        """Note whether the other ranks' gradients for this update had the same norm as the leader's."""
+        own = batch.passes[-1].norm
+        if own and any(norm and abs(norm - own) > _SAME_NORM * own for norm in norms_of_others):
+            self._unshared_at = batch.end_step
+
     def summary(self) -> StepSummary:
         stretches = list(self._stretches)
         if self._open.batches:
@@ -177,6 +186,7 @@ class Summariser:
             is_one_batch=len(set(self._recent_fingerprints)) == 1,
             is_generated=is_generated,
             objectives=max(len(self._objectives), self._summary.objectives),
+            unshared_at=self._unshared_at,
             incidents=list(self._incidents),
         )
 

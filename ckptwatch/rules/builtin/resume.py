@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptwatch.rules.base import Evidence, Rule, View
-from ckptwatch.schema.snapshot import Snapshot
 from ckptwatch.util.text import counted, listing
 
 _STALE_SHARE = 0.25
@@ -58,19 +57,20 @@ class ReplicaDrift(Rule):
         if names:
             count = counted(len(names), "parameter")
             message = f"The ranks disagree on {count}: {listing(names)}."
-            yield Evidence(message, names, is_standing=_is_drift_by_method(view.snapshot, names))
+            yield Evidence(message, names, is_standing=_is_drift_by_method(view, names))
 
 
-def _is_drift_by_method(snapshot: Snapshot, drifted: list[str]) -> bool:
-    """Whether the ranks keep updating those tensors apart, as in local SGD or with an average on one rank.
-
-    Damage to one replica leaves the other trained tensors alike, since all ranks get the same gradients.
-    """
-    moved = {name for name, change in snapshot.changes.items() if change}
+def _is_drift_by_method(view: View, drifted: list[str]) -> bool:
+    """Whether the ranks keep updating those tensors apart, as in local SGD or with an average on one rank."""
+    snapshot = view.snapshot
+    baseline = view.past.baseline
+    unshared_at = snapshot.steps.unshared_at if snapshot.steps else None
+    if baseline and unshared_at and unshared_at > (baseline.step or 0):
+        return True
     parameters = snapshot.parameters.items() if snapshot.parameters else ()
-    trained = {name for name, each in parameters if each.requires_grad and each.group} & moved
-    names = {snapshot.counterpart(name) for name in drifted}
-    return bool(moved) and (names <= moved - trained or (bool(trained) and trained <= names))
+    untrained = {name for name, each in parameters if not (each.requires_grad and each.group)}
+    names = [snapshot.counterpart(name) or name for name in drifted]
+    return all(name in untrained and snapshot.changes.get(name) for name in names)
 
 
 @dataclass

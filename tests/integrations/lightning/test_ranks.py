@@ -149,9 +149,10 @@ def test_ranks_with_uneven_data_neither_hang_nor_stall(seen):
     assert seen["loop"]["uneven"] == {"saves": [[30, "ok"], [60, "ok"]], "has_stalled": False}
 
 
-@pytest.mark.parametrize("what", ["student", "teacher"])
-def test_replicas_that_the_method_keeps_apart_call_for_no_recovery(seen, what):
-    assert seen["loop"][what] == {"rules": ["replica-drift"], "incidents": 0}
+def test_replicas_are_repaired_unless_the_method_keeps_them_apart(seen):
+    loop = seen["loop"]
+    assert loop["teacher"] == loop["unshared"] == {"rules": ["replica-drift"], "actions": []}
+    assert loop["skip"] == {"rules": [], "actions": ["recover"]}
 
 
 @needs_fsdp2

@@ -89,8 +89,8 @@ def uneven(folder):
     return {"saves": [[each.step, each.verdict] for each in reports], "has_stalled": any(unanswered)}
 
 
-def kept_apart(folder, what):
-    """From step 6 on, the ranks update the `teacher` or the `student` in different ways."""
+def drifting(folder, cause):
+    """At step 6 come a `teacher` that only rank 0 moves, `unshared` gradients, or one rank's `skip`."""
     torch.manual_seed(0)
     pair = nn.ModuleDict({"student": nn.Linear(8, 3), "teacher": nn.Linear(8, 3).requires_grad_(False)})
     pair.forward = pair.student.forward
@@ -98,19 +98,22 @@ def kept_apart(folder, what):
     optimizer = torch.optim.Adam(pair.student.parameters(), lr=0.01)
     policy = {"on_warning": "recover", "rules": {"frozen-changed": "ignore"}}
     watcher = Watcher(folder / "history", policy, model=model, optimizer=optimizer)
+    torch.manual_seed(dist.get_rank())
     for step, (inputs, labels) in enumerate(loader(16), 1):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(inputs), labels)
-        loss.backward()
+        with model.no_sync() if cause == "unshared" and step >= 6 else contextlib.nullcontext():
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+            loss.backward()
         watcher.step(loss)
-        optimizer.step()
-        if step >= 6 and dist.get_rank() == 0:
-            for parameter in pair[what].parameters():
-                parameter.data *= 0.999
+        if (cause, step, dist.get_rank()) != ("skip", 6, 1):
+            optimizer.step()
+        if cause == "teacher" and step >= 6 and dist.get_rank() == 0:
+            pair.teacher.weight.mul_(0.999)
         if step % 4 == 0:
             state = {"model": pair.state_dict(), "optimizer": optimizer.state_dict()}
             report = watcher.save(state, folder / "last.pt", step)
-    return {"rules": rules_of(report), "incidents": len(watcher.incidents)}
+    watcher.close()
+    return {"rules": rules_of(report), "actions": [incident.action for incident in watcher.incidents]}
 
 
 def mishaps(folder):
@@ -139,7 +142,7 @@ def run_cases(root):
         "ddp-nan": train(root / "ddp-nan", ddp, poison, at=10),
         "ddp-saved-by-0": train(root / "ddp-saved-by-0", ddp, saving_ranks=[0]),
         "uneven": uneven(root / "uneven"),
-        **{what: kept_apart(root / what, what) for what in ("student", "teacher")},
+        **{cause: drifting(root / cause, cause) for cause in ("teacher", "unshared", "skip")},
     }
     if HAS_FSDP2:
         seen["mishaps"] = mishaps(root / "mishaps")

@@ -303,16 +303,23 @@ def test_fine_tuning_with_a_new_head_is_another_run_which_autopilot_leaves_alone
     assert len(ckptwatch.check(tmp_path / "history").other_runs) == 1
 
 
-@pytest.mark.parametrize("loaded_layers", [0, 4])
-def test_a_loop_that_counts_on_without_its_weights_is_told_and_keeps_its_file(tmp_path, loaded_layers):
+@pytest.mark.parametrize("lost_steps", [0, 3])
+def test_a_loop_that_counts_on_from_a_part_of_a_save_is_told_and_keeps_its_file(tmp_path, lost_steps):
     Loop(tmp_path).train(until=8)
     loop = Loop(tmp_path, seed=1)
-    loop.load_first_layers(tmp_path / "last.pt", loaded_layers)
-    loop.step = 8
+    loop.load_first_layers(tmp_path / "last.pt", 4)
+    loop.step = 8 + lost_steps  # As when a GradScaler skips some.
     watcher = loop.train(until=12)
     (finding,) = (each for each in watcher.reports[-1].findings if each.rule == "resume-mismatch")
-    assert "4.weight" in finding.tensors and ("0.weight" in finding.tensors) == (loaded_layers == 0)
+    assert sorted(finding.tensors)[-2:] == ["4.bias", "4.weight"] and "0.weight" not in finding.tensors
     assert torch.load(watcher.resume_from.path)["global_step"] == 8
+
+
+def test_a_resume_from_elsewhere_is_not_held_against_a_save_of_the_same_step(tmp_path):
+    Loop(tmp_path).train(until=8)
+    Loop(tmp_path / "elsewhere", seed=1).train(until=8)
+    watcher = Loop(tmp_path, "autopilot").load(tmp_path / "elsewhere/last.pt").train(name="other.pt")
+    assert verdicts(watcher) == HEALTHY[2:] and watcher.incidents == []
 
 
 def test_a_restart_from_a_save_that_many_have_followed(tmp_path):

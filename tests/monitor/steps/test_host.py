@@ -61,8 +61,8 @@ class Subclass(torch.Tensor):
     pass
 
 
-def without_memory():
-    tensor = torch.ones(2, 2)
+def without_memory(offset):
+    tensor = torch.ones(offset + 2, 2)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -78,7 +78,8 @@ UNREADABLE = {
     "meta": lambda: torch.ones(2, 2, device="meta"),
     "empty": lambda: torch.ones(2, 0),
     "subclass": lambda: torch.ones(2, 2).as_subclass(Subclass),
-    "freed": without_memory,
+    "freed": lambda: without_memory(0),
+    "freed view": lambda: without_memory(16),
 }
 
 
