@@ -102,6 +102,11 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def takes_step_hooks(optimizer: object) -> bool:
+    """Whether `register_step_pre_hook` works on it."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
 # Mixed precision
 
 

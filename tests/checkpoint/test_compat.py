@@ -347,3 +347,8 @@ def test_creation_order():
     first = torch.ones(1, requires_grad=True).exp()
     second = first.sin()
     assert compat.creation_order(first.grad_fn) < compat.creation_order(second.grad_fn)
+
+
+def test_takes_step_hooks():
+    assert compat.takes_step_hooks(torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1))
+    assert not compat.takes_step_hooks(object.__new__(torch.optim.SGD))

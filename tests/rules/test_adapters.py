@@ -82,3 +82,11 @@ def test_any_one_zero_factor_makes_a_kohya_layer_inert(factors):
 def test_a_trained_bias_beside_a_zero_matrix_does_something():
     state = {"q.lora_A.weight": torch.randn(2, 4), "q.lora_B.weight": torch.zeros(4, 2)}
     assert found(state | {"q.lora_B.bias": torch.randn(4)}) == []
+
+
+@pytest.mark.parametrize(("shape", "is_flagged"), [((0, 16), False), ((0,), True)])
+def test_an_adapter_may_be_pruned_to_rank_zero_but_not_left_ungathered(shape, is_flagged):
+    watcher = ckptwatch.Watcher()
+    for step, factor in enumerate([torch.randn(2, 16), torch.empty(shape)], 1):
+        report = watcher.observe({"fc.weight": torch.randn(16, 16), "fc.lora_A.default": factor}, step)
+    assert any(finding.rule == "empty-tensor" for finding in report.findings) == is_flagged

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ckptwatch.checkpoint import compat
 from ckptwatch.integrations.lightning.compat import without_fabric
 from ckptwatch.monitor.ranks import Ranks, connect
 from ckptwatch.monitor.replicas import is_shard, replicated_parameters
@@ -19,15 +20,19 @@ if TYPE_CHECKING:
 
 
 def optimizers_in(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
-    """One optimizer, several or none, as a list, and without the wrappers of Fabric and Accelerate."""
+    """One optimizer, several or none, as a list, and without wrappers such as Fabric's or Lookahead."""
     if given is None:
         return []
     items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    optimizers = [getattr(item, "optimizer", item) for item in items]
-    for optimizer in optimizers:
-        if not hasattr(optimizer, "param_groups"):
-            raise UsageError(f"Expected an optimizer or a list of them, not {type(optimizer).__name__}.")
-    return optimizers
+    return [_unwrapped(getattr(item, "optimizer", item)) for item in items]
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """A wrapper that has not run `Optimizer.__init__` takes no hooks, but the optimizer inside it does."""
+    if not hasattr(optimizer, "param_groups"):
+        raise UsageError(f"Expected an optimizer or a list of them, not {type(optimizer).__name__}.")
+    candidates = (optimizer, *getattr(optimizer, "__dict__", {}).values())
+    return next(filter(compat.takes_step_hooks, candidates), optimizer)  # type: ignore[no-any-return]
 
 
 def schedulers_in(given: object) -> list[LiveScheduler]:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ckptwatch.activations.origin import call_on_batch
+from ckptwatch.checkpoint import compat
 from ckptwatch.monitor.request import LiveModel
 from ckptwatch.monitor.steps.records import Batch
 from ckptwatch.monitor.training import Training
@@ -69,6 +70,8 @@ class LoopSteps:
         self.model = model
         self._step_hooks = []
         for number, optimizer in enumerate(model.optimizers):
+            if not compat.takes_step_hooks(optimizer):
+                continue
             # A compiled optimizer must not compile the hook too.
             before_step = torch.compiler.disable(functools.partial(self._before_step, number))
             self._step_hooks.append(optimizer.register_step_pre_hook(before_step))

@@ -267,7 +267,7 @@ class Autopilot:
         self._is_over = True
         reason = " ".join([cause.sentence, *outcome.obstacles])
         action = "raise" if outcome.is_mixed else "stop"  # A stop would save the mixture once more.
-        advice = "Remove the cause, and then resume."
+        advice = "Remove the cause, or announce a planned change with expect(). Then resume."
         incident = self._incident(step, action, f"Training was stopped, as {reason}", advice)
         with self._turns.exclusive():
             self._history.add_incident(incident)

@@ -40,7 +40,7 @@ _GRAPHS_PER_STEP = 2
 
 
 @dataclass(slots=True)
-class _Progress:
+class _OptimizerSteps:
     """How far one optimizer has come since this process began to train."""
 
     steps: int = 0
@@ -69,7 +69,7 @@ class SetupReader:
         self._model = model
         self._is_whole = not model.hides_parameters and not any(map(is_shard, model.module.parameters()))
         """Whether this process holds all values of each parameter. If not, none is sampled."""
-        self._progress: dict[int, _Progress] = defaultdict(_Progress)
+        self._progress: dict[int, _OptimizerSteps] = defaultdict(_OptimizerSteps)
         """By the optimizer's number."""
         self._rounds = 0
         """The steps of the optimizer that has taken the most."""

@@ -16,7 +16,10 @@ _ADVICE = {
     "update": "Look at the scheduler, and at any code that sets the learning rate.",
 }
 _SPIKE_ADVICE = {
-    "forward": "Look at that batch's labels, and at any code that changes the weights or the loss.",
+    "forward": (
+        "Look at that batch's labels, and at any code that changes the weights or the loss. If the loss or "
+        "the task has changed on purpose, call expect() before that."
+    ),
     "backward": "Look for an operation whose slope is very steep. Clipping the gradients limits the harm.",
 }
 _BROKEN_WEIGHTS = (

@@ -78,6 +78,9 @@ class IncidentFinder:
         """The first of an unbroken series of passes with a finite loss and a gradient that is not."""
         self._last_bad_step: dict[IncidentKind, int] = {}
         self._spikes_in_a_row = 0
+        self._lone_spike: PassValues | None = None
+        """The pass before, if it spiked after a sound one and neither inputs nor rate explain that."""
+        self._previous: PassValues | None = None
         self._peak_rates: dict[tuple[int, int], tuple[float, int]] = {}
         """For each optimizer and group, the highest rate so far and the number of updates."""
         self._leap: _RateLeap | None = None
@@ -88,9 +91,13 @@ class IncidentFinder:
 
     def inspect(self, batch: BatchValues, one: PassValues, is_guarded: bool) -> Sighting | None:
         """What began at this pass, if anything did. `is_guarded` says that a bad pass will be dropped."""
+        previous = self._previous
+        self._previous = one
         if one.is_finite:
             self._first_overflow = None
             return self._inspect_finite(batch, one, is_guarded)
+        if _is_mean_of_nothing(one, previous) and not self._broken_input(batch):
+            return None
         if math.isfinite(one.loss or 0.0):
             self._first_overflow = self._first_overflow or (batch, one)
             if self._is_routine_overflow(one):
@@ -134,6 +141,7 @@ class IncidentFinder:
         if step in self._memories:
             self._spikes, self._peak_rates = copy.deepcopy(self._memories[step])
         self._first_overflow = None
+        self._lone_spike = None
         self._last_bad_step.clear()
         self._leap = None
 
@@ -144,9 +152,15 @@ class IncidentFinder:
         if self.is_change_planned:
             spike = None
         self._spikes_in_a_row = self._spikes_in_a_row + 1 if spike else 0
+        if self._lone_spike and not spike:
+            self._spikes.add_hard_batch(self._lone_spike.loss, self._lone_spike.norm)
+        self._lone_spike = None
         sighting = None
         if spike:
-            sighting = self._unless_aftermath(self._spike(batch, one, spike, is_guarded), one, is_guarded)
+            sighting = self._spike(batch, one, spike, is_guarded)
+            if self._spikes_in_a_row == 1 and sighting.phase in ("forward", "backward"):
+                self._lone_spike = one
+            sighting = self._unless_aftermath(sighting, one, is_guarded)
         if not spike or (self._spikes_in_a_row >= _LASTING and not is_guarded):
             self._spikes.add(one.loss, one.norm)
             self._note_sound_inputs(batch)
@@ -292,6 +306,14 @@ class IncidentFinder:
         if len(modules) != 1:
             return None
         return unwrapped(modules.pop()) or None
+
+
+def _is_mean_of_nothing(one: PassValues, previous: PassValues | None) -> bool:
+    """Whether a NaN loss has added nothing to the gradients, as when all of a batch's labels are ignored."""
+    if not math.isnan(one.loss or 0.0) or one.norm is None or not math.isfinite(one.norm):
+        return False
+    is_accumulated = previous is not None and previous.step == one.step and previous.norm == one.norm
+    return one.norm == 0 or is_accumulated
 
 
 def _reaches_weights(one: PassValues, is_dropped: bool) -> bool | None:

@@ -24,6 +24,13 @@ _ERRATIC = 30.0
 """A gradient norm whose peaks are so many times its median is that of single hard samples among easy ones."""
 _ORDINARY = 1.0
 """Until a run has shown that it is not erratic, its usual limits are taken to be at least this."""
+_RECURRENCES = 3
+"""Once so many single batches have spiked, such batches are part of the data, like a rare class's."""
+_BEARABLE_LOSS = 100.0
+_BEARABLE_GRADIENT = 1000.0
+"""A spike beyond so many times the usual limits is never taken for that."""
+_BEARABLE_GROWTH = 10.0
+"""Its loss may also be so many times that of an earlier hard batch."""
 
 
 class Spike(NamedTuple):
@@ -45,6 +52,7 @@ class _Signal:
         self._block: list[float] = []
         self._peaks: deque[float] = deque(maxlen=_BLOCKS)
         self._highest_typical = 0.0
+        self._allowed = 0.0
 
     def add(self, value: float) -> None:
         magnitude = abs(value)
@@ -65,10 +73,14 @@ class _Signal:
             return True
         return self.limit > _ERRATIC * (self._highest_typical or statistics.median(self._block or [0.0]))
 
+    def allow(self, value: float | None) -> None:
+        """From now on, the limit is never under this value."""
+        self._allowed = max(self._allowed, abs(value or 0.0))
+
     def ratio(self, value: float | None, floor: float = 0.0) -> float:
         if value is None or not self.limit:
             return 0.0
-        return value / max(self.limit, floor)
+        return value / max(self.limit, self._allowed, floor)
 
 
 class SpikeDetector:
@@ -77,6 +89,7 @@ class SpikeDetector:
     def __init__(self) -> None:
         self._loss = _Signal()
         self._gradient = _Signal()
+        self._hard_batches: list[tuple[float | None, float | None]] = []
 
     def restart_gradients(self) -> None:
         """Further layers have begun to train, so the earlier norms are no measure."""
@@ -99,6 +112,20 @@ class SpikeDetector:
         if not (is_gross or (is_settled and (has_known_cause or (loss_rose and gradient_rose)))):
             return None
         return Spike(self._loss.limit if loss_rose else None, self._gradient.limit if gradient_rose else None)
+
+    def add_hard_batch(self, loss: float | None, norm: float | None) -> None:
+        """Take in a spike that came between sound passes, so that its batch was the cause."""
+        # While such batches are skipped, the model drifts away from them and their loss grows.
+        hardest = max((abs(each or 0.0) for each, _ in self._hard_batches), default=0.0)
+        most_loss = max(_BEARABLE_LOSS * max(self._loss.limit, _ORDINARY), _BEARABLE_GROWTH * hardest)
+        most_norm = _BEARABLE_GRADIENT * max(self._gradient.limit, _ORDINARY)
+        if abs(loss or 0.0) > most_loss or (norm or 0.0) > most_norm:
+            return
+        self._hard_batches = [*self._hard_batches[1 - _RECURRENCES :], (loss, norm)]
+        if len(self._hard_batches) == _RECURRENCES:
+            for each_loss, each_norm in self._hard_batches:
+                self._loss.allow(each_loss)
+                self._gradient.allow(each_norm)
 
     def add(self, loss: float | None, norm: float | None) -> None:
         """Take in the values of a sound pass."""

@@ -50,7 +50,7 @@ class DamagedFile(Rule):
 class EmptyTensor(Rule):
     """A weight has no elements, or the save has no weights at all.
 
-    Empty buffers and placeholders that were always empty pass.
+    Empty buffers, placeholders that were always empty, and adapters whose rank is pruned to 0 pass.
     """
 
     name = "empty-tensor"
@@ -67,7 +67,7 @@ class EmptyTensor(Rule):
             yield Evidence("The save holds no weights at all.", list(old_tensors))
         columns = snapshot.tensors.columns
         for name, stats in snapshot.tensors.where(columns.scanned & (columns.numel == 0)).items():
-            if snapshot.is_buffer(name):
+            if snapshot.is_buffer(name) or ("lora_" in name and len(stats.shape) > 1):
                 continue
             old = old_tensors.get(name)
             is_weight = any(word in leaf_of(name) for word in ("weight", "bias", "lora_", "embed"))

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -72,7 +73,8 @@ def added_waits(folder, strategy):
     weights = []
     for callbacks in ([watch_with()], []):
         model = OnRank1(strategy, batches=CountWaits.STEPS.stop + 1)
-        fit(folder, model, counting := CountWaits(), *callbacks)
+        with mock.patch("ckptwatch.monitor.steps.host.address_of", lambda tensor: 0):  # As on a device.
+            fit(folder, model, counting := CountWaits(), *callbacks)
         counts.append(counting.waits.counts)
         weights.append([p.to_local() if model.is_sharded else p for p in model.parameters()])
     return {
