@@ -49,9 +49,8 @@ class InputMeter:
                 self._latest = weakref.ref(tensor)
             fingerprint, norm = measured
             norm_slot = window.put(norm) if norm is not None and _has_scale(tensor) else None
-            batch.fields.append(
-                InputField(name, tensor.numel(), has_samples, window.put(fingerprint), norm_slot)
-            )
+            field = InputField(name, tensor.numel(), has_samples, window.put(fingerprint), norm_slot)
+            batch.fields.append(field)
 
     def _on_device(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None] | None:
         """The fingerprint and the norm, by torch's operations. None if the tensor is of no ordinary kind."""
@@ -80,9 +79,8 @@ class InputMeter:
         weights = self._weights.get(device)
         if weights is None or weights.shape[0] < length:
             # No random numbers are drawn, as that would change training.
-            weights = (
-                torch.arange(1, length + 1, dtype=torch.float32, device=device).mul(host.GOLDEN_ANGLE).sin()
-            )
+            positions = torch.arange(1, length + 1, dtype=torch.float32, device=device)
+            weights = positions.mul(host.GOLDEN_ANGLE).sin()
             self._weights[device] = weights
         return weights if weights.shape[0] == length else weights[:length]
 

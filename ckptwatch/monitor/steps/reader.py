@@ -118,6 +118,7 @@ class StepReader:
         if self.log:
             self._unsettled.clear()
             self._settle(self._count)
+            self.log.sum_up()
             # Another rank may be further on, and all that it has posted by a meeting is due.
             self.log.settle_sightings(sys.maxsize if with_ranks else self._count)
 
