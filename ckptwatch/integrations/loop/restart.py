@@ -36,7 +36,10 @@ class Restart(NamedTuple):
     """A part of a save's weights without its optimizer is also how fine-tuning begins."""
 
     def is_confirmed_by(self, first_step: int) -> bool:
-        """Whether a loop that believes that it began at that step has counted on from the save."""
+        """Whether a loop that believes that it began at that step has counted on from the save.
+
+        Its count is not exact, as a GradScaler skips steps. So it need only be nearer to the save than to 0.
+        """
         return 2 * first_step > self.resume.step
 
 

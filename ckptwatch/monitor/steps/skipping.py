@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ckptwatch.checkpoint import compat
+
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
@@ -37,11 +39,9 @@ class Skipper:
             hook.remove()
         self._hooks = {}
         for optimizer in optimizers:
-            try:
+            if compat.takes_step_hooks(optimizer):  # A wrapper may not have run `Optimizer.__init__`.
                 hook = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
-            except AttributeError:  # A wrapper has not run `Optimizer.__init__`.
-                continue
-            self._hooks[id(optimizer)] = hook
+                self._hooks[id(optimizer)] = hook
 
     def skip(self, optimizer: Optimizer) -> None:
         """Call this before its step, from an earlier hook of that step, or from within its closure."""

@@ -73,9 +73,9 @@ class _Signal:
             return True
         return self.limit > _ERRATIC * (self._highest_typical or statistics.median(self._block or [0.0]))
 
-    def allow(self, value: float | None) -> None:
-        """From now on, the limit is never under this value."""
-        self._allowed = max(self._allowed, abs(value or 0.0))
+    def allow(self, value: float) -> None:
+        """From now on, a value is measured against at least this one."""
+        self._allowed = max(self._allowed, value)
 
     def ratio(self, value: float | None, floor: float = 0.0) -> float:
         if value is None or not self.limit:
@@ -89,7 +89,8 @@ class SpikeDetector:
     def __init__(self) -> None:
         self._loss = _Signal()
         self._gradient = _Signal()
-        self._hard_batches: list[tuple[float | None, float | None]] = []
+        self._hard_batches: deque[tuple[float, float]] = deque(maxlen=_RECURRENCES)
+        """The loss and the gradient norm of the latest ones."""
 
     def restart_gradients(self) -> None:
         """Further layers have begun to train, so the earlier norms are no measure."""
@@ -115,17 +116,19 @@ class SpikeDetector:
 
     def add_hard_batch(self, loss: float | None, norm: float | None) -> None:
         """Take in a spike that came between sound passes, so that its batch was the cause."""
+        loss = abs(loss or 0.0)
+        norm = norm or 0.0
         # While such batches are skipped, the model drifts away from them and their loss grows.
-        hardest = max((abs(each or 0.0) for each, _ in self._hard_batches), default=0.0)
-        most_loss = max(_BEARABLE_LOSS * max(self._loss.limit, _ORDINARY), _BEARABLE_GROWTH * hardest)
+        hardest_loss = max((earlier for earlier, _ in self._hard_batches), default=0.0)
+        most_loss = max(_BEARABLE_LOSS * max(self._loss.limit, _ORDINARY), _BEARABLE_GROWTH * hardest_loss)
         most_norm = _BEARABLE_GRADIENT * max(self._gradient.limit, _ORDINARY)
-        if abs(loss or 0.0) > most_loss or (norm or 0.0) > most_norm:
+        if loss > most_loss or norm > most_norm:
             return
-        self._hard_batches = [*self._hard_batches[1 - _RECURRENCES :], (loss, norm)]
+        self._hard_batches.append((loss, norm))
         if len(self._hard_batches) == _RECURRENCES:
-            for each_loss, each_norm in self._hard_batches:
-                self._loss.allow(each_loss)
-                self._gradient.allow(each_norm)
+            losses, norms = zip(*self._hard_batches, strict=True)
+            self._loss.allow(max(losses))
+            self._gradient.allow(max(norms))
 
     def add(self, loss: float | None, norm: float | None) -> None:
         """Take in the values of a sound pass."""

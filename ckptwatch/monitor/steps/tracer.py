@@ -110,11 +110,10 @@ class Tracer:
             one.has_scaler = True
             one.scale = self.reader.window.put(scale.clone())
         walked = self._walked
-        if (
-            walked is None
-            or walked.trained != len(self._parameters.trained)
-            or not 0 < batch.number - walked.number < _GRAPH_EVERY
-        ):
+        # Each pass of the batch that was walked is walked too, since it may use other parameters.
+        is_recent = walked is not None and 0 < batch.number - walked.number < _GRAPH_EVERY
+        has_same_parameters = walked is not None and walked.trained == len(self._parameters.trained)
+        if not (is_recent and has_same_parameters):
             self._root = loss
         self.wants_gradients = self._root is not None or batch.number % _SAMPLE_EVERY == _SAMPLED
 

@@ -91,11 +91,8 @@ def _read_batch(batch: Batch, values: list[Any], parameter_count: int) -> BatchV
 def _read_pass(batch: Batch, one: Pass, values: list[Any], parameter_count: int) -> PassValues:
     norms = np.empty(parameter_count)
     norms.fill(NO_GRADIENT)
-    squares = 0.0
     for part in one.gradients or ():
-        measured = np.frombuffer(values[part.norms])
-        norms[part.columns] = measured
-        squares += measured.dot(measured)
+        norms[part.columns] = np.frombuffer(values[part.norms])
     for update in one.updates:
         for group, slot in update.rate_slots.items():
             update.rates[group] = values[slot]
@@ -113,7 +110,7 @@ def _read_pass(batch: Batch, one: Pass, values: list[Any], parameter_count: int)
         updates=one.updates,
         loss=None if one.loss is None else values[one.loss] * batch.loss_factor,
         norms=norms,
-        norm=math.sqrt(squares) if one.gradients else None,
+        norm=_total_norm(one.gradients, values) if one.gradients else None,
         has_scaler=one.has_scaler,
         scale=None if one.scale is None else values[one.scale],
         is_inspected=one.is_inspected,
@@ -123,4 +120,8 @@ def _read_pass(batch: Batch, one: Pass, values: list[Any], parameter_count: int)
 
 
 def _total_norm(parts: list[GradientNorms], values: list[Any]) -> float:
-    return math.hypot(*(norm for part in parts for norm in values[part.norms]))
+    squares = 0.0
+    for part in parts:
+        norms = np.frombuffer(values[part.norms])
+        squares += norms.dot(norms)
+    return math.sqrt(squares)

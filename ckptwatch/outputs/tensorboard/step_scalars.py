@@ -1,6 +1,6 @@
 """Writes the loss, the gradient norm and the learning rate by step, with few points even in a long run.
 
-Each event costs training a tenth of a millisecond, and TensorBoard shows only 1,000 points of a curve.
+Each event is made on the training thread, and TensorBoard shows only 1,000 points of a curve.
 So a point is a single step only near the start of a run and around an incident or a peak. Elsewhere it is the
 mean of a window of steps that widens as the run goes on.
 """

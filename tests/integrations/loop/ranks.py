@@ -26,6 +26,14 @@ def poison_shard(model):
     model[0].weight.to_local()[0, 0] = torch.nan
 
 
+def take_step(model, optimizer, watcher, inputs, labels):
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(inputs), labels)
+    loss.backward()
+    watcher.step(loss)
+    optimizer.step()
+
+
 def train(folder, wrap, fault=None, at=None, saving_ranks=(0, 1)):
     torch.manual_seed(0)
     model = wrap(Net())
@@ -37,11 +45,7 @@ def train(folder, wrap, fault=None, at=None, saving_ranks=(0, 1)):
     step, rules = 0, []
     while step < 16 and not watcher.should_stop:
         for inputs, labels in loader():
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(inputs), labels)
-            loss.backward()
-            watcher.step(loss)
-            optimizer.step()
+            take_step(model, optimizer, watcher, inputs, labels)
             step += 1
             if step == at and dist.get_rank() == 1:
                 with torch.no_grad():
@@ -78,11 +82,7 @@ def uneven(folder):
     for _ in range(2):
         with model.join():
             for inputs, labels in loader(30 + 5 * dist.get_rank()):
-                optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(inputs), labels)
-                loss.backward()
-                watcher.step(loss)
-                optimizer.step()
+                take_step(model, optimizer, watcher, inputs, labels)
                 step += 1
         reports.append(watcher.save(model.module, folder / "last.pt", step))
     watcher.close()
